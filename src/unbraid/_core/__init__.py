@@ -1,0 +1,1 @@
+"""What both models need. Nothing here imports the rest of the package."""

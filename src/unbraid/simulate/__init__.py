@@ -1,0 +1,1 @@
+"""Seeded data with a known answer, for the demo and the tests."""
