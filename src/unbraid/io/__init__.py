@@ -1,0 +1,15 @@
+"""Files to AnnData."""
+
+from unbraid.io._bulk import read_bulk
+from unbraid.io._cells import read_cells
+from unbraid.io._lookups import read_cell_sizes, read_fractions, read_gene_table
+from unbraid.io._samples import read_samples
+
+__all__ = [
+    "read_bulk",
+    "read_cell_sizes",
+    "read_cells",
+    "read_fractions",
+    "read_gene_table",
+    "read_samples",
+]

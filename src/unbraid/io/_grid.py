@@ -1,0 +1,136 @@
+"""A text file or workbook as a grid of text cells."""
+
+import csv
+import gzip
+import io
+import unicodedata
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from zipfile import BadZipFile
+
+import charset_normalizer
+import openpyxl
+import pandas as pd
+
+from unbraid._core._checks import InputError, examples
+from unbraid.io._notes import Notes
+
+MAX_BYTES = 250_000_000
+WORKBOOKS = (".xlsx", ".xlsm")
+_NOT_TABLES = (".xls", ".ods", ".numbers", ".rds", ".rda", ".rdata", ".zip", ".tar", ".bam", ".h5", ".h5ad", ".h5mu")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The cells of a file, without its empty rows and columns.
+
+    Attributes
+    ----------
+    path
+        The file.
+    cells
+        Text, labelled by the file's own line and column numbers. A field that a short line
+        lacks is null, whereas an empty one is ``""``.
+    points_are_decimal
+        Whether the kind of file rules out that ``1.234`` means 1234.
+    """
+
+    path: Path
+    cells: pd.DataFrame
+    points_are_decimal: bool
+
+
+def clean(text: str) -> str:
+    """Remove what cannot be seen: outer spaces, zero-width marks, and how accents are stored."""
+    return unicodedata.normalize("NFC", text.strip().strip("\0\ufeff\u200b").strip())
+
+
+def read_grid(path: Path, notes: Notes) -> Grid:
+    """Read delimited text, gzipped or not, or an Excel workbook."""
+    if not path.is_file():
+        raise InputError(f"There is no file {str(path)!r}. Check the name and the folder.")
+    if Path(path.name.lower().removesuffix(".gz")).suffix in _NOT_TABLES:
+        raise InputError(f"{path.name} is not a kind of table that can be read. Unpack it, or save it as CSV or xlsx.")
+    try:
+        if path.suffix.lower() in WORKBOOKS:
+            rows, separator = _workbook_rows(path, notes), ""
+        else:
+            text = _text(path)
+            separator = _separator(text)
+            rows = _text_rows(text, separator, path)
+    except (OSError, EOFError, KeyError, BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{path.name} cannot be opened ({error}). It may be damaged, or not what its extension says. "
+            "Save or download it again."
+        ) from error
+    # GEO marks its metadata with "!", and those lines are as wide as the table.
+    rows = {line: row for line, row in rows.items() if any(row) and not row[0].startswith(("!", "```"))}
+    if not rows:
+        raise InputError(f"{path.name} holds no table: it is empty, or has metadata only. Export the table again.")
+    cells = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+    cells.columns = pd.RangeIndex(1, cells.shape[1] + 1)
+    return Grid(path, cells.loc[:, cells.to_numpy().astype(bool).any(axis=0)], separator not in ("\t", ";"))
+
+
+def _text(path: Path) -> str:
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path.name} holds over {MAX_BYTES // 10**6} MB of text. Keep fewer samples, or use h5ad.")
+    # The encodings that spreadsheets write. Among all code pages, one accent is too little to go by.
+    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if text is None:
+        raise InputError(f"{path.name} is not text in a known encoding. Save it as 'CSV UTF-8' or as xlsx.")
+    return str(text)
+
+
+def _separator(text: str) -> str:
+    """Choose the separator that cuts the most lines into one number of fields."""
+    lines = [line for line in text[:2_000_000].splitlines() if line.strip()][:200]
+
+    def regular_lines(separator: str) -> int:
+        widths = Counter(len(next(csv.reader([line[:100_000]], delimiter=separator))) for line in lines)
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    # Ties go to the first: commas also occur in numbers, and semicolons in annotations.
+    best = max("\t;,|", key=regular_lines)
+    return " " if regular_lines(" ") > 2 * regular_lines(best) + 2 or not regular_lines(best) else best
+
+
+def _text_rows(text: str, separator: str, path: Path) -> dict[int, list[str]]:
+    # featureCounts lists every exon of a gene in one field.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True)
+    shared = cache(clean)  # Counts repeat, so equal cells share one string.
+    rows: dict[int, list[str]] = {}
+    line = 1
+    try:
+        for row in reader:
+            rows[line] = list(map(shared, row))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path.name}, line {line}: a quotation mark is unmatched or misplaced. Remove it, or use xlsx."
+        ) from error
+    return rows
+
+
+def _workbook_rows(path: Path, notes: Notes) -> dict[int, list[str]]:
+    with path.open("rb") as file:
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
+        filled = [s for s in book.worksheets if s.sheet_state == "visible" and any(map(any, s.values))]
+        if not filled:
+            return {}
+        if len(filled) > 1:
+            notes.warn(
+                f"Read the worksheet {filled[0].title!r} of {path.name}, and not {examples(s.title for s in filled[1:])}. "
+                "To read another, move it to the front."
+            )
+        rows = [["" if cell is None else clean(str(cell)) for cell in row] for row in filled[0].values]
+    width = max(map(len, rows))
+    return {line: row + [""] * (width - len(row)) for line, row in enumerate(rows, start=1)}

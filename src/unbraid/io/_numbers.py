@@ -1,0 +1,86 @@
+"""Text to numbers, with a decimal point or a decimal comma."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from unbraid._core._checks import InputError
+
+DecimalMark = Literal[".", ","]
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+
+
+def _spelling(decimal: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} '’\u00a0\u202f]\d{{3}})+"
+    return re.compile(rf"[+-]?(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d{{1,3}})?")
+
+
+_SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
+_TO_PLAIN = {
+    ".": str.maketrans("", "", ", '’\u00a0\u202f"),
+    ",": str.maketrans(",", ".", ". '’\u00a0\u202f"),
+}
+
+
+def is_number(text: str) -> bool:
+    """Whether the text is a number with either decimal mark."""
+    return any(spelling.fullmatch(text) for spelling in _SPELLINGS.values())
+
+
+def is_missing(text: str) -> bool:
+    """Whether the text is a usual way to write that there is no value."""
+    return text.lower() in MISSING
+
+
+def parse_numbers(
+    cells: np.ndarray, place: Callable[[int], str], *, decimal: DecimalMark | None, points_are_decimal: bool
+) -> np.ndarray:
+    """Convert a flat array of text, all by one decimal mark. Missing values become NaN.
+
+    Parameters
+    ----------
+    cells
+        The text.
+    place
+        Says where the cell at a position is, for errors.
+    decimal
+        The decimal mark. By default, the one under which every cell is a number.
+    points_are_decimal
+        Whether ``1.234`` may be taken at face value when no other cell settles it.
+    """
+    if decimal not in (None, *_SPELLINGS):
+        raise InputError(f"`decimal` must be '.' or ',', not {decimal!r}.")
+    codes, texts = pd.factorize(cells)
+    missing = np.array([is_missing(text) for text in texts])
+
+    def read(mark: str) -> np.ndarray:
+        fits, plain = _SPELLINGS[mark].fullmatch, _TO_PLAIN[mark]
+        return np.array([float(text.translate(plain)) if fits(text) else np.nan for text in texts])
+
+    def first(which: np.ndarray) -> tuple[str, str]:
+        position = int(which[codes].argmax())
+        return place(position), cells[position]
+
+    values, *others = sorted(map(read, decimal or ".,"), key=lambda reading: np.isnan(reading).sum())
+    if (unread := ~np.isfinite(values) & ~missing).any():
+        where, text = first(unread)
+        if is_number(text):
+            raise InputError(
+                f"{where}: {text!r} has another decimal mark than the rest. Use points or commas, not both."
+            )
+        raise InputError(
+            f"{where}: {text!r} is not a number. Correct it, or delete the row or column if it holds no data."
+        )
+    for other in others:
+        if np.isfinite(other[~missing]).all() and (differs := (values != other) & ~missing).any():
+            where, text = first(differs)
+            if "," in text or not points_are_decimal:
+                raise InputError(
+                    f"{where}: {text!r} may have a decimal mark or a thousands separator, and no other value shows "
+                    "which. Save the table as xlsx or without thousands separators, or pass `decimal='.'` or "
+                    "`decimal=','` to the reader."
+                )
+    return values[codes]

@@ -1,0 +1,112 @@
+"""Sample sheets."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from unbraid._core._checks import InputError, examples
+from unbraid.io._grid import clean, read_grid
+from unbraid.io._names import SAMPLE_HEADINGS
+from unbraid.io._notes import Notes
+from unbraid.io._numbers import DecimalMark, is_missing, is_number
+from unbraid.io._table import Table, fold, split_header
+
+
+def read_samples(path: str | PathLike[str], *, decimal: DecimalMark | None = None) -> pd.DataFrame:
+    """Read a sample sheet.
+
+    Parameters
+    ----------
+    path
+        A table with a row for each sample. The names are in the column headed ``sample``,
+        ``sample_id`` or ``sample_name``, or else in the first.
+    decimal
+        The decimal mark, for a sheet whose numbers leave it open.
+
+    Returns
+    -------
+    The other columns, indexed by sample. Columns of numbers are numeric, and the rest categorical.
+    """
+    return load_sheet(path, decimal, Notes())
+
+
+def load_sheet(source: str | PathLike[str] | pd.DataFrame, decimal: DecimalMark | None, notes: Notes) -> pd.DataFrame:
+    """Give a file or a DataFrame the form that `read_samples` returns."""
+    sheet = _from_frame(source) if isinstance(source, pd.DataFrame) else _from_file(Path(source), decimal, notes)
+    for column in sheet.columns:
+        if pd.api.types.is_string_dtype(sheet[column].dtype) or sheet[column].dtype.kind in "Mm":
+            sheet[column] = _labels(sheet[column], notes)
+    # h5ad takes a slash in a column's name for a subfolder.
+    for column in [column for column in sheet.columns if "/" in column]:
+        notes.warn(f"Renamed the sheet's column {column!r} to {column.replace('/', '_')!r}, so that it can be saved.")
+    return sheet.rename(columns=lambda column: column.replace("/", "_"))
+
+
+def _from_file(path: Path, decimal: DecimalMark | None, notes: Notes) -> pd.DataFrame:
+    table = split_header(read_grid(path.expanduser(), notes), SAMPLE_HEADINGS, notes)
+    key = table.key_column(SAMPLE_HEADINGS)
+    columns = table.other_columns(key)
+    index, headings = table.names(key, "sample"), table.column_names(columns, "column")
+    values = {
+        heading: _column(table, c, decimal, notes).set_axis(index) for heading, c in zip(headings, columns, strict=True)
+    }
+    return pd.DataFrame(values, index)
+
+
+def _column(table: Table, column: int, decimal: DecimalMark | None, notes: Notes) -> pd.Series:
+    cells = table.body[column]
+    given = cells[~cells.map(is_missing)]
+    text = given[[not is_number(cell) for cell in given]]
+    # Leading zeros mark identifiers: as numbers, donors 01 and 1 would be one.
+    if text.empty and not any(re.match(r"0\d", cell) for cell in given):
+        numbers = pd.Series(table.numbers([column], decimal, blanks=True)[:, 0])
+        if not (numbers.abs() > 2**53).any():
+            return numbers.astype("int64") if (numbers % 1 == 0).all() else numbers
+    elif 0 < len(text) < len(given) / 2:
+        notes.warn(
+            f"{table.place(text.index[0], column)}: {text.iloc[0]!r} is not a number, so the column was read as "
+            "labels. If it is a quantity, correct the cell or leave it blank."
+        )
+    return given.reindex(cells.index)
+
+
+def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
+    sheet = frame.rename(columns=lambda column: clean(str(column)))
+    if sheet.columns.has_duplicates:
+        raise InputError(
+            f"The sheet repeats the column {examples(sheet.columns[sheet.columns.duplicated()])}. Rename one."
+        )
+    if sheet.index.name is None and pd.api.types.is_integer_dtype(sheet.index):
+        # Row numbers, unless no column could hold the names.
+        keys = [column for column in sheet.columns if fold(column) in SAMPLE_HEADINGS]
+        if keys := keys or [column for column in sheet.columns[:1] if isinstance(sheet.index, pd.RangeIndex)]:
+            sheet = sheet.set_index(keys[0])
+    sheet.index = pd.Index([clean(str(name)) for name in sheet.index])
+    if sheet.index.has_duplicates:
+        repeated = sheet.index[sheet.index.duplicated()].unique()
+        raise InputError(f"The sheet has several rows for the sample {examples(repeated)}. Keep one row for each.")
+    return sheet.infer_objects()
+
+
+def _labels(column: pd.Series, notes: Notes) -> pd.Series:
+    """Make categories, with one spelling for labels that differ in case, spacing or a full stop."""
+    labels = column.map(lambda label: clean(str(label)) or None, na_action="ignore")
+    counts = Counter(labels.dropna())
+    alike = defaultdict(list)
+    for label in sorted(counts, key=lambda label: (counts[label], label), reverse=True):
+        alike[" ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())].append(label)
+    for plain, (commonest, *others) in alike.items():
+        # In a short label the case may be the meaning, as in the genotypes Aa and aa.
+        if others and len(plain) <= 2:
+            notes.warn(
+                f"The sheet's column {column.name!r} has {examples([commonest, *others])}, which were kept apart. "
+                "If they mean the same, spell them alike."
+            )
+        elif others:
+            notes.warn(f"Read {examples(others)} as {commonest!r} in the sheet's column {column.name!r}.")
+            labels = labels.mask(labels.isin(others), commonest)
+    return labels.astype("category")
