@@ -14,7 +14,7 @@ from unbraid._core._checks import InputError, examples
 from unbraid.io._cells import is_scverse, read_cells
 from unbraid.io._folder import read_folder
 from unbraid.io._formats import STRANDS, Expression, Options, Strand, Unit, read_expression
-from unbraid.io._join import join_sheet
+from unbraid.io._join import join_sheet, refuse_transposed
 from unbraid.io._names import SUMMARY_ROW
 from unbraid.io._notes import Notes
 from unbraid.io._numbers import DecimalMark
@@ -80,6 +80,7 @@ def read_bulk(
 
     if is_scverse(path):
         expression, obs = _read_stored(path, unit, notes)
+        refuse_transposed(options.listed, obs.index, expression.values.index)
     else:
         if path.is_dir():
             sheet_file = Path(samples).expanduser() if isinstance(samples, str | PathLike) else None
@@ -89,7 +90,7 @@ def read_bulk(
         obs = pd.DataFrame(index=expression.values.columns)
     values = expression.values
     if sheet is not None:
-        joined = join_sheet(sheet, values.columns, values.index, notes)
+        joined = join_sheet(sheet, values.columns, notes)
         if (replaced := obs.columns.intersection(joined.columns)).size:
             notes.append(f"The sheet replaces the columns {examples(replaced)} of {path.name}.")
         obs = pd.concat([obs.drop(columns=replaced), joined], axis=1)
@@ -98,15 +99,16 @@ def read_bulk(
     _report_dates(values.index, notes)
     if (repeated := values.index[values.index.duplicated()].unique()).size:
         notes.warn(
-            f"Summed the rows of gene names that occur more than once: {len(repeated):,}, namely {examples(repeated)}."
+            f"Summed the rows of gene names that occur more than once ({len(repeated):,}): {examples(repeated, 10)}."
         )
         values = values.groupby(level=0, sort=False).sum()
-    read = f"Read {values.shape[1]:,} samples and {len(values):,} genes from {path.absolute().name}, as {expression.layout}."
+    size = f"{values.shape[1]:,} sample{'s' * (values.shape[1] > 1)} and {len(values):,} genes"
+    read = f"Read {size} from {path.absolute().name}, as {expression.layout}."
     return AnnData(
         np.array(values.to_numpy().T, dtype=np.float64, order="C"),
         obs=obs,
         var=expression.var[~expression.var.index.duplicated()].copy(),
-        uns={"notes": [read, *notes]} | ({"unit": expression.unit} if expression.unit else {}),
+        uns={"notes": [read, *dict.fromkeys(notes)]} | ({"unit": expression.unit} if expression.unit else {}),
     )
 
 
@@ -157,6 +159,6 @@ def _report_dates(genes: pd.Index, notes: Notes) -> None:
         dates += filter(_DAY_NUMBER.fullmatch, genes)
     if dates:
         notes.warn(
-            f"A spreadsheet seems to have turned gene names into dates or numbers: {examples(dates, 30)}. They will match "
-            "no gene of the reference. To keep those genes, use the file from before it was opened in a spreadsheet."
+            f"A spreadsheet seems to have turned gene names into dates or numbers: {examples(dates, 30)}. They "
+            "will match no gene of the reference. To keep them, use the file as it was before a spreadsheet saved it."
         )

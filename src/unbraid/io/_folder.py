@@ -27,14 +27,15 @@ _KINDS = [
 
 
 def read_folder(folder: Path, sheet: Path | None, options: Options, notes: Notes) -> Expression:
-    """Join the files in a folder and its immediate subfolders, in the order of their names."""
+    """Join the files in a folder, or else in its subfolders, in the order of their names."""
     parts: dict[Path, Expression] = {}
     samples: dict[str, Path] = {}
     for file in _sample_files(folder, sheet, notes):
-        said = Notes(notes)
-        part = read_expression(file, options, said)
-        notes.extend([sentence for sentence in said if sentence not in notes])
         name = file.relative_to(folder)
+        try:
+            part = read_expression(file, options, notes)
+        except InputError as error:
+            raise InputError(f"In the folder {str(file.parent)!r}: {error}") from error
         if part.values.shape[1] > 1:
             raise InputError(f"{name} holds several samples. Give that file alone, or move it out of the folder.")
         # A heading that the sheet lists outranks the file's name.
@@ -82,11 +83,11 @@ def _sample_files(folder: Path, sheet: Path | None, notes: Notes) -> list[Path]:
         raise InputError(
             f"The folder {str(folder)!r} holds no count files. Give the folder that has one for each sample."
         )
+    chosen = [file for file in chosen if file.parent == folder] or chosen
     if unread := [file.relative_to(folder) for file in files if file not in chosen]:
         notes.append(f"Did not read the folder's other files: {examples(unread)}.")
-    if len(used := {file.parent for file in chosen} - {folder}) > 0:
-        if lacking := sorted({file.parent for file in files} - used - {folder}):
-            notes.warn(
-                f"Found no file like {chosen[0].name} in the subfolders {examples(sub.name for sub in lacking)}."
-            )
+    subfolders = {sub for sub in folder.glob("[!.]*") if sub.is_dir()}
+    if chosen[0].parent != folder and (lacking := sorted(subfolders - {file.parent for file in chosen})):
+        names = examples((sub.name for sub in lacking), 20)
+        notes.warn(f"Found no file like {chosen[0].name} in the subfolders {names}.")
     return chosen

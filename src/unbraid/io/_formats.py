@@ -11,7 +11,17 @@ import pandas as pd
 
 from unbraid._core._checks import InputError, examples
 from unbraid.io._grid import Grid, clean, read_grid
-from unbraid.io._names import ANNOTATION_HEADINGS, GENE_HEADINGS, SUMMARY_ROW, SYMBOL_HEADINGS, sample_of_file
+from unbraid.io._join import refuse_transposed
+from unbraid.io._names import (
+    ANNOTATION_HEADINGS,
+    CHROMOSOME_HEADINGS,
+    DOUBTFUL_HEADINGS,
+    GENE_HEADINGS,
+    POSITION_HEADINGS,
+    SUMMARY_ROW,
+    SYMBOL_HEADINGS,
+    sample_of_file,
+)
 from unbraid.io._notes import Notes
 from unbraid.io._numbers import DecimalMark, is_missing, is_number
 from unbraid.io._table import Table, fold, split_header, without_header
@@ -57,6 +67,7 @@ def read_expression(path: Path, options: Options, notes: Notes) -> Expression:
     opening = str(grid.cells.iloc[0, 0])
     is_gct = opening in ("#1.2", "#1.3")
     table = _gct(grid) if is_gct else split_header(grid, GENE_HEADINGS, notes)
+    refuse_transposed(options.listed, table.headings.values(), table.body.iloc[:, 0])
     if _lacks_header(table, options.listed):
         table = without_header(table)
     genes = _gene_column(table)
@@ -70,7 +81,7 @@ def read_expression(path: Path, options: Options, notes: Notes) -> Expression:
         columns = table.find({_QUANTIFIERS[program][unit]})
         layout = f"{program} output, column {table.headings[columns[0]]!r}"
         if program in ("salmon", "kallisto") and ".genes." not in path.name:
-            notes.warn(f"The rows of {program} output are transcripts. To sum them by gene, give a gene table.")
+            notes.append(f"The rows of {program} output are transcripts, which a gene table can sum by gene.")
     elif "N_unmapped" in summaries and len(table.headings) == 4 and not any(table.headings.values()):
         unit = _offered_unit(unit, ["counts"], "STAR", table)
         strand = options.strand or _strand(table.numbers([2, 3, 4], options.decimal))
@@ -85,7 +96,6 @@ def read_expression(path: Path, options: Options, notes: Notes) -> Expression:
     heading = table.headings[columns[0]]
     if len(columns) == 1 and (program or not heading or _MEASURE.fullmatch(fold(heading))):
         samples = pd.Index([clean(sample_of_file(str(path.absolute())))])
-        unit = unit or {"count": "counts", "counts": "counts", "tpm": "tpm", "cpm": "cpm"}.get(fold(heading))
     else:
         samples = table.column_names(columns, "sample")
     values = table.numbers(columns, options.decimal)
@@ -94,9 +104,8 @@ def read_expression(path: Path, options: Options, notes: Notes) -> Expression:
         unit = unit or "counts"
 
     var = pd.DataFrame(index=pd.Index(table.body[genes].tolist()))
-    symbols = table.find(SYMBOL_HEADINGS | ({"description"} if is_gct else set()))
-    if symbols := [column for column in symbols if column not in (genes, *columns)]:
-        var["symbol"] = table.body[symbols[0]].tolist()
+    if symbols := [column for column in table.find(SYMBOL_HEADINGS) if column not in (genes, *columns)]:
+        var["symbol"] = pd.Categorical([None if is_missing(cell) else cell for cell in table.body[symbols[0]]])
     return Expression(pd.DataFrame(values, var.index, samples), var, layout, unit)
 
 
@@ -105,13 +114,14 @@ def _gct(grid: Grid) -> Table:
     cells = grid.cells.fillna("")
     sizes = [int(size) for size in cells.iloc[1:2].to_numpy().ravel() if size.isdecimal()]
     n_genes, n_samples, n_columns, n_rows = [*sizes, 1, 0][:4] if len(sizes) >= 2 else (-1, -1, 0, 0)
+    cells = cells.loc[:, (cells.iloc[2:] != "").any()]  # Line 2 may be wider than the table.
     body = cells.iloc[3 + n_rows :]
     if body.shape != (n_genes, 1 + n_columns + n_samples):
         raise InputError(
             f"{grid.path.name}: the numbers of genes and samples on line 2 do not fit the table below. If the file "
             "was cut short, fetch it again. If you edited it, correct that line."
         )
-    headings = {column: heading for column, heading in zip(cells.columns, cells.iloc[2], strict=True)}
+    headings = cells.iloc[2].to_dict()
     for column in cells.columns[1 : 1 + n_columns]:
         if fold(headings[column]) not in ANNOTATION_HEADINGS:
             del headings[column]
@@ -121,25 +131,28 @@ def _gct(grid: Grid) -> Table:
 def _lacks_header(table: Table, listed: Collection[str]) -> bool:
     """Whether the first row is a gene's values, and not samples that are named by numbers."""
     corner, *rest = table.headings.values()
-    numeric = rest[1:] or rest  # A symbol may follow the identifier.
-    if not corner or table.find(GENE_HEADINGS) or not all(map(is_number, numeric)):
+    over_numbers = [heading for heading, cell in zip(rest, table.body.iloc[0, 1:], strict=True) if is_number(cell)]
+    given = [heading for heading in over_numbers if not is_missing(heading)]
+    if not corner or table.find(GENE_HEADINGS) or not given or not all(map(is_number, given)):
         return False
-    if SUMMARY_ROW.fullmatch(corner) or (sum(map(is_number, rest)) == 1 and rest[-1] not in listed):
+    if len(set(given)) == len(given) and all(heading in listed for heading in given):
+        return False
+    if len(over_numbers) == 1 or SUMMARY_ROW.fullmatch(corner):
         return True
-    if len(set(rest)) == len(rest) and all(name in listed for name in rest):
-        return False
     raise InputError(
-        f"{table.name} starts with {examples([corner, *rest], 3)}, which looks like a gene and its values. Add a header "
+        f"{table.name} starts with {examples([corner, *rest])}, which looks like a gene and its values. Add a header "
         "row with the samples' names. If those numbers are the names, head the first column 'gene'."
     )
 
 
 def _gene_column(table: Table) -> int:
     column = table.key_column(GENE_HEADINGS)
+    if table.numbers_the_rows(column) and (table.body[column].map(int).diff().dropna() == 1).all():
+        column = table.other_columns(column)[0]
     heading = table.headings[column]
     if heading and fold(heading) not in GENE_HEADINGS and all(map(is_number, table.body[column])):
         raise InputError(
-            f"{table.name}: the first column, {heading!r}, holds numbers and not gene names. Put the genes in the "
+            f"{table.name}: the column {heading!r} holds numbers where gene names should be. Put the genes in the "
             "first column. If those numbers are gene identifiers, head the column 'gene'."
         )
     return column
@@ -161,26 +174,16 @@ def _gene_rows(table: Table, genes: int, summaries: set[str], notes: Notes) -> T
 
 def _sample_columns(table: Table, genes: int, listed: Collection[str], notes: Notes) -> list[int]:
     """Tell the samples from the columns that describe genes."""
-    samples, known, text = [], [], []
-    for column in table.other_columns(genes):
-        heading, cells = table.headings[column], table.body[column]
-        if heading in listed:
-            samples.append(column)
-        elif fold(heading) in ANNOTATION_HEADINGS:
-            known.append(heading)
-        # A column with any digits-only cell, or nothing at all, may be a damaged sample: let it fail as one.
-        elif any(map(is_number, cells)) or all(is_missing(cell) or cell.startswith("#") for cell in cells):
-            samples.append(column)
+    columns = table.other_columns(genes)
+    known = [column for column in table.find(ANNOTATION_HEADINGS) if table.headings[column] not in listed]
+    doubtful = DOUBTFUL_HEADINGS if table.find(CHROMOSOME_HEADINGS) else DOUBTFUL_HEADINGS | POSITION_HEADINGS
+    if left_out := [table.headings[column] for column in columns if column in known]:
+        sentence = f"Left out columns that describe genes and are not samples: {examples(left_out, 20)}."
+        if any(fold(heading) in doubtful for heading in left_out):
+            notes.warn(f"{sentence} If one is a sample, list it in the sample sheet or rename it.")
         else:
-            text.append(heading or f"column {column}")
-    if not samples:
-        raise InputError(
-            f"{table.name} has no column of expression values. It needs genes in rows, samples in columns."
-        )
-    if known:
-        notes.append(f"Left out columns that describe genes and are not samples: {examples(known, 20)}.")
-    if text:
-        notes.warn(f"Left out columns that hold text and no numbers: {examples(text)}.")
+            notes.append(sentence)
+    samples = table.without_text([column for column in columns if column not in known], notes)
     measures = {m[1]: table.headings[c] for c in samples if (m := _MEASURE.search(table.headings[c].lower()))}
     if len(measures) > 1:
         raise InputError(

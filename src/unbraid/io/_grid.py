@@ -44,8 +44,8 @@ class Grid:
 
 
 def clean(text: str) -> str:
-    """Remove what cannot be seen: outer spaces, zero-width marks, and how accents are stored."""
-    return unicodedata.normalize("NFC", text.strip().strip("\0\ufeff\u200b").strip())
+    """Remove what cannot be seen: outer, doubled and unusual spaces, zero-width marks, and how accents are stored."""
+    return unicodedata.normalize("NFC", " ".join(text.split()).strip(" \0\ufeff\u200b"))
 
 
 def read_grid(path: Path, notes: Notes) -> Grid:
@@ -97,6 +97,7 @@ def _separator(text: str) -> str:
 
     # Ties go to the first: commas also occur in numbers, and semicolons in annotations.
     best = max("\t;,|", key=regular_lines)
+    # Titles and labels have spaces too, so a space must win clearly.
     return " " if regular_lines(" ") > 2 * regular_lines(best) + 2 or not regular_lines(best) else best
 
 
@@ -123,14 +124,15 @@ def _workbook_rows(path: Path, notes: Notes) -> dict[int, list[str]]:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
-        filled = [s for s in book.worksheets if s.sheet_state == "visible" and any(map(any, s.values))]
-        if not filled:
-            return {}
-        if len(filled) > 1:
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        # A cover page has no two cells side by side.
+        tables = [sheet for sheet in visible if any(len(row) - row.count(None) > 1 for row in sheet.values)]
+        chosen, *others = tables or book.worksheets[:1]
+        if others:
             notes.warn(
-                f"Read the worksheet {filled[0].title!r} of {path.name}, and not {examples(s.title for s in filled[1:])}. "
-                "To read another, move it to the front."
+                f"Read the worksheet {chosen.title!r} of {path.name}, and not "
+                f"{examples(sheet.title for sheet in others)}. To read another, move it to the front."
             )
-        rows = [["" if cell is None else clean(str(cell)) for cell in row] for row in filled[0].values]
-    width = max(map(len, rows))
+        rows = [["" if cell is None else clean(str(cell)) for cell in row] for row in chosen.values]
+    width = max(map(len, rows), default=0)
     return {line: row + [""] * (width - len(row)) for line, row in enumerate(rows, start=1)}

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 
 import pandas as pd
 
@@ -10,14 +11,19 @@ from unbraid.io._names import sample_of_file
 from unbraid.io._notes import Notes
 
 
-def join_sheet(sheet: pd.DataFrame, samples: pd.Index, genes: pd.Index, notes: Notes) -> pd.DataFrame:
+def refuse_transposed(listed: Collection[str], samples: Collection[str], genes: Collection[str]) -> None:
+    """Stop if the sheet's names are found where the genes should be."""
+    misplaced = [gene for gene in genes if gene in listed]
+    if len(misplaced) > sum(sample in listed for sample in samples) and 2 * len(misplaced) >= len(genes):
+        raise InputError(
+            f"The expression table is transposed: the sheet's samples ({examples(misplaced)}) are where its genes "
+            "should be. Transpose it: a table needs genes in rows, and an h5ad needs samples in rows."
+        )
+
+
+def join_sheet(sheet: pd.DataFrame, samples: pd.Index, notes: Notes) -> pd.DataFrame:
     """Put the sheet's rows in the order of `samples`, under those names."""
     rows = _match(samples, sheet.index)
-    if len(rows) < len(samples) and sheet.index.isin(genes).sum() > max(len(rows), len(sheet) / 2):
-        raise InputError(
-            f"The expression table is transposed: the sheet's samples, such as {examples(sheet.index[sheet.index.isin(genes)], 2)}, "
-            "are where its genes should be. A table needs genes in rows, and an h5ad needs samples in rows."
-        )
     if not rows:
         sheet = _indexed_by_other_column(sheet, samples, notes)
         rows = _match(samples, sheet.index)
@@ -25,16 +31,15 @@ def join_sheet(sheet: pd.DataFrame, samples: pd.Index, genes: pd.Index, notes: N
     if absent := [sample for sample in samples if sample not in rows]:
         left_over = f" The sheet's unmatched rows are {examples(unused)}." if len(unused) else ""
         raise InputError(
-            f"The sample sheet lacks {len(absent):,} of the {len(samples):,} samples: {examples(absent)}.{left_over} "
-            "Give each sample a row under the same name, or remove it from the expression table."
+            f"The sample sheet lacks {len(absent):,} of the {len(samples):,} samples: {examples(absent, 10)}."
+            f"{left_over} Give each sample a row of the same name below the sheet's header, or remove it from the "
+            "expression table."
         )
-    if loose := [sample for sample in samples if rows[sample] != sample]:
-        notes.warn(
-            f"Matched samples to the sheet by another spelling: {len(loose):,}, such as {loose[0]!r} to {rows[loose[0]]!r}."
-        )
+    if loose := [f"{sample} = {rows[sample]}" for sample in samples if rows[sample] != sample]:
+        notes.warn(f"Matched samples to the sheet by another spelling ({len(loose):,}): {examples(loose)}.")
     if len(unused):
         notes.warn(
-            f"Left out rows of the sample sheet that have no sample in the expression table: {examples(unused, 20)}."
+            f"Left out rows of the sheet that have no sample in the table ({len(unused):,}): {examples(unused, 20)}."
         )
     obs = sheet.loc[[rows[sample] for sample in samples]].set_axis(samples)
     for column in obs.select_dtypes("category"):
@@ -45,14 +50,15 @@ def join_sheet(sheet: pd.DataFrame, samples: pd.Index, genes: pd.Index, notes: N
 def _match(samples: pd.Index, listed: pd.Index) -> dict[str, str]:
     """Pair equal names, and then those that differ by case, a file's path or R's renaming, if only one way."""
     rows = {sample: sample for sample in samples if sample in listed}
-    spellings = defaultdict(set)
+    spellings, files = defaultdict(set), defaultdict(set)
     for name in listed.difference(samples):
+        files[name.casefold()].add(name)
         in_r = re.sub(r"[^\w.]", ".", name if name[:1].isalpha() else f"X{name}")
-        for spelling in (name, in_r):
+        for spelling in (name, in_r, sample_of_file(name)):
             spellings[spelling.casefold()].add(name)
     claims = defaultdict(list)
     for sample in samples.difference(listed):
-        names = spellings[sample.casefold()] or spellings[sample_of_file(sample).casefold()]
+        names = spellings[sample.casefold()] or files[sample_of_file(sample).casefold()]
         if len(names) == 1:
             claims[min(names)].append(sample)
     return rows | {claimants[0]: name for name, claimants in claims.items() if len(claimants) == 1}
@@ -65,4 +71,4 @@ def _indexed_by_other_column(sheet: pd.DataFrame, samples: pd.Index, notes: Note
     if len(fitting) != 1:
         return sheet
     notes.warn(f"Took the samples' names from the sheet's column {fitting[0]!r}.")
-    return sheet.assign(**{sheet.index.name or "sheet_name": pd.Categorical(sheet.index)}).set_axis(columns[fitting[0]])
+    return sheet.assign(name_in_sheet=pd.Categorical(sheet.index)).set_axis(columns[fitting[0]])

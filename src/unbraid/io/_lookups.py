@@ -8,13 +8,12 @@ import pandas as pd
 
 from unbraid._core._checks import InputError, examples
 from unbraid.io._grid import read_grid
-from unbraid.io._names import GENE_HEADINGS, SAMPLE_HEADINGS, SYMBOL_HEADINGS
+from unbraid.io._names import GENE_HEADINGS, SAMPLE_HEADINGS, SYMBOL_HEADINGS, TRANSCRIPT_HEADINGS, TYPE_HEADINGS
 from unbraid.io._notes import Notes
 from unbraid.io._numbers import DecimalMark, is_missing, is_number
 from unbraid.io._table import Table, fold, split_header, without_header
 
-_TYPE_HEADINGS = frozenset({"celltype", "celltypes", "type", "label", "cluster"})
-_IDENTIFIER_HEADINGS = GENE_HEADINGS | {"tx", "txname", "txid", "transcript", "transcriptid", "transcriptstableid"}
+_IDENTIFIER_HEADINGS = GENE_HEADINGS | TRANSCRIPT_HEADINGS
 
 
 def read_fractions(path: str | PathLike[str], *, decimal: DecimalMark | None = None) -> pd.DataFrame:
@@ -34,8 +33,10 @@ def read_fractions(path: str | PathLike[str], *, decimal: DecimalMark | None = N
     """
     table = _read(path, SAMPLE_HEADINGS)
     key = table.key_column(SAMPLE_HEADINGS)
-    columns = table.other_columns(key)
+    columns = table.without_text(table.other_columns(key), Notes())
     samples, types = table.names(key, "sample"), table.column_names(columns, "cell type")
+    if any(is_number(name) and not name.isdecimal() for name in types):
+        raise InputError(f"{table.name} starts with numbers. Add a header row that names the cell types.")
     values = table.numbers(columns, decimal, blanks=True)
     _refuse(table, columns, values < 0, "is negative. Fractions run from 0 to 1; leave unknown ones blank.")
     _refuse(table, columns, values > 1, "is above 1. Fractions run from 0 to 1; divide percentages by 100.")
@@ -56,13 +57,15 @@ def read_cell_sizes(path: str | PathLike[str], *, decimal: DecimalMark | None = 
     -------
     Positive sizes, indexed by cell type.
     """
-    table = _read(path, _TYPE_HEADINGS)
-    if is_number([*table.headings.values()][-1]):
+    table = _read(path, TYPE_HEADINGS)
+    if any(map(is_number, table.headings.values())) and not table.find(TYPE_HEADINGS) and all(table.headings.values()):
         table = without_header(table)
-    key = table.key_column(_TYPE_HEADINGS)
-    columns = table.other_columns(key)
+    key = table.key_column(TYPE_HEADINGS)
+    columns = table.without_text(table.other_columns(key), Notes())
     if len(columns) != 1:
-        raise InputError(f"{table.name} has {len(columns) + 1} columns. Keep two: the cell type and its size.")
+        raise InputError(
+            f"{table.name} has {len(columns)} columns of numbers. Keep two columns: the cell type and its size."
+        )
     types, values = table.names(key, "cell type"), table.numbers(columns, decimal)
     _refuse(table, columns, values <= 0, "is not positive. Give each type's RNA per cell, in any one unit.")
     return pd.Series(values[:, 0], types, name="size")
@@ -76,7 +79,8 @@ def read_gene_table(path: str | PathLike[str], *, source: str | None = None, tar
     path
         A table of two or more columns, with or without a header.
     source
-        The heading of the identifiers to translate. By default, the first column.
+        The heading of the identifiers to translate. By default, the first column, unless that
+        holds symbols and a later one holds identifiers.
     target
         The heading of their translations. By default, a column of gene symbols, or else the next column.
 
@@ -93,8 +97,11 @@ def read_gene_table(path: str | PathLike[str], *, source: str | None = None, tar
     columns = list(table.headings)
     if len(columns) > 2 and table.numbers_the_rows(columns[0]) and any(table.headings.values()):
         del columns[0]
+    symbols, identifiers = table.find(SYMBOL_HEADINGS), table.find(_IDENTIFIER_HEADINGS - SYMBOL_HEADINGS)
+    if columns[0] in symbols and not target:
+        columns = identifiers + columns
     old = _headed(table, source) if source else columns[0]
-    new = _headed(table, target) if target else next(c for c in [*table.find(SYMBOL_HEADINGS), *columns] if c != old)
+    new = _headed(table, target) if target else next(c for c in symbols + columns if c != old)
     pairs = table.body.loc[~(table.body[old].map(is_missing) | table.body[new].map(is_missing))].drop_duplicates(
         [old, new]
     )

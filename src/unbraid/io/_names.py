@@ -3,17 +3,30 @@
 import re
 from pathlib import PurePosixPath
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Headings are folded: lower case, letters and digits only.
-SYMBOL_HEADINGS = frozenset(
-    ["symbol", "genesymbol", "genename", "genenames", "hgncsymbol", "mgisymbol", "hugosymbol", "externalgenename"]
+SAMPLE_HEADINGS = _words("sample samples sampleid sampleids samplename samplenames")
+TYPE_HEADINGS = _words("celltype celltypes type label cluster")
+SYMBOL_HEADINGS = _words("symbol genesymbol genename genenames hgncsymbol mgisymbol hugosymbol externalgenename")
+GENE_HEADINGS = SYMBOL_HEADINGS | _words(
+    """gene genes geneid geneids id idref name feature featureid targetid ensembl ensemblid ensemblgeneid ensgene
+    genestableid entrez entrezid entrezgene entrezgeneid"""
 )
-GENE_HEADINGS = SYMBOL_HEADINGS | frozenset(
-    ["gene", "genes", "geneid", "geneids", "id", "idref", "name", "feature", "featureid", "targetid", "ensembl", "ensemblid", "ensemblgeneid", "ensgene", "genestableid", "entrez", "entrezid", "entrezgeneid"]
-)
-ANNOTATION_HEADINGS = GENE_HEADINGS | frozenset(
-    ["chr", "chrom", "chromosome", "chromosomename", "seqnames", "start", "end", "stop", "strand", "startposition", "endposition", "genestart", "geneend", "genechr", "genestrand", "length", "genelength", "exonlength", "effectivelength", "efflength", "width", "gc", "gccontent", "description", "genedescription", "biotype", "genebiotype", "genetype", "transcriptid", "transcriptids", "total", "totals", "grandtotal", "sum", "mean", "average", "basemean", "log2foldchange", "logfc", "lfcse", "pvalue", "padj", "fdr"]
-)
-SAMPLE_HEADINGS = frozenset(["sample", "samples", "sampleid", "sampleids", "samplename", "samplenames"])
+TRANSCRIPT_HEADINGS = _words("tx txname txid transcript transcriptid transcriptids transcriptstableid")
+CHROMOSOME_HEADINGS = _words("chr chrom chromosome chromosomename seqnames genechr")
+# Beside a chromosome these are positions. Otherwise they could be time points.
+POSITION_HEADINGS = _words("start end stop")
+# Seldom samples, but a germinal centre is "GC" too.
+DOUBTFUL_HEADINGS = _words("gc total totals grandtotal sum mean average")
+ANNOTATION_HEADINGS = _words(
+    """strand startposition endposition genestart geneend genestrand length genelength exonlength effectivelength
+    efflength width gccontent description genedescription biotype genebiotype genetype basemean log2foldchange logfc
+    lfcse pvalue padj fdr"""
+).union(GENE_HEADINGS, TRANSCRIPT_HEADINGS, CHROMOSOME_HEADINGS, POSITION_HEADINGS, DOUBTFUL_HEADINGS)
 
 SUMMARY_ROW = re.compile(
     r"__\w+|N_(unmapped|multimapping|noFeature|ambiguous)"

@@ -14,15 +14,12 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
 
 def _spelling(decimal: str, thousands: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} '’\u00a0\u202f]\d{{3}})+"
+    grouped = rf"[1-9]\d{{0,2}}([{thousands} '’])\d{{3}}(?:\1\d{{3}})*"
     return re.compile(rf"[+-]?(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d{{1,3}})?")
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
-_TO_PLAIN = {
-    ".": str.maketrans("", "", ", '’\u00a0\u202f"),
-    ",": str.maketrans(",", ".", ". '’\u00a0\u202f"),
-}
+_TO_PLAIN = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".", ". '’")}
 
 
 def is_number(text: str) -> bool:
@@ -49,7 +46,7 @@ def parse_numbers(
     decimal
         The decimal mark. By default, the one under which every cell is a number.
     points_are_decimal
-        Whether ``1.234`` may be taken at face value when no other cell settles it.
+        Whether the kind of file rules out that ``1.234`` means 1234.
     """
     if decimal not in (None, *_SPELLINGS):
         raise InputError(f"`decimal` must be '.' or ',', not {decimal!r}.")
@@ -64,23 +61,22 @@ def parse_numbers(
         position = int(which[codes].argmax())
         return place(position), cells[position]
 
+    if decimal is None and points_are_decimal and any("." in text and "," not in text for text in texts):
+        decimal = "."
     values, *others = sorted(map(read, decimal or ".,"), key=lambda reading: np.isnan(reading).sum())
     if (unread := ~np.isfinite(values) & ~missing).any():
         where, text = first(unread)
         if is_number(text):
-            raise InputError(
-                f"{where}: {text!r} has another decimal mark than the rest. Use points or commas, not both."
-            )
+            raise InputError(f"{where}: {text!r} does not fit the table's decimal mark. Use one mark throughout.")
         raise InputError(
             f"{where}: {text!r} is not a number. Correct it, or delete the row or column if it holds no data."
         )
     for other in others:
         if np.isfinite(other[~missing]).all() and (differs := (values != other) & ~missing).any():
             where, text = first(differs)
-            if "," in text or not points_are_decimal:
-                raise InputError(
-                    f"{where}: {text!r} may have a decimal mark or a thousands separator, and no other value shows "
-                    "which. Save the table as xlsx or without thousands separators, or pass `decimal='.'` or "
-                    "`decimal=','` to the reader."
-                )
+            raise InputError(
+                f"{where}: {text!r} may have a decimal mark or a thousands separator, and no other value shows "
+                "which. Save the table as xlsx or without thousands separators, or pass `decimal='.'` or "
+                "`decimal=','` to the reader."
+            )
     return values[codes]

@@ -64,6 +64,11 @@ def _column(table: Table, column: int, decimal: DecimalMark | None, notes: Notes
     # Leading zeros mark identifiers: as numbers, donors 01 and 1 would be one.
     if text.empty and not any(re.match(r"0\d", cell) for cell in given):
         numbers = pd.Series(table.numbers([column], decimal, blanks=True)[:, 0])
+        if cells[(numbers % 1 > 0).to_numpy()].nunique() > numbers[numbers % 1 > 0].nunique():
+            notes.warn(
+                f"The sheet's column {table.headings[column]!r} spells one number in two ways, as in 1.1 and 1.10. "
+                "They were read as equal. If they are different labels, start them with a letter."
+            )
         if not (numbers.abs() > 2**53).any():
             return numbers.astype("int64") if (numbers % 1 == 0).all() else numbers
     elif 0 < len(text) < len(given) / 2:
@@ -93,13 +98,15 @@ def _from_frame(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _labels(column: pd.Series, notes: Notes) -> pd.Series:
-    """Make categories, with one spelling for labels that differ in case, spacing or a full stop."""
+    """Make categories, with one spelling for labels that differ in case or a full stop."""
     labels = column.map(lambda label: clean(str(label)) or None, na_action="ignore")
     counts = Counter(labels.dropna())
     alike = defaultdict(list)
-    for label in sorted(counts, key=lambda label: (counts[label], label), reverse=True):
-        alike[" ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())].append(label)
-    for plain, (commonest, *others) in alike.items():
+    for label in counts:
+        alike[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
+    for plain, spellings in alike.items():
+        # Ties go to the plainest spelling, whatever the order of the rows.
+        commonest, *others = sorted(spellings, key=lambda s: (-counts[s], len(s), not s.isascii(), s.swapcase()))
         # In a short label the case may be the meaning, as in the genotypes Aa and aa.
         if others and len(plain) <= 2:
             notes.warn(

@@ -10,7 +10,7 @@ import pandas as pd
 from unbraid._core._checks import InputError, examples
 from unbraid.io._grid import Grid
 from unbraid.io._notes import Notes
-from unbraid.io._numbers import DecimalMark, is_number, parse_numbers
+from unbraid.io._numbers import DecimalMark, is_missing, is_number, parse_numbers
 
 _MAX_TITLE_ROWS = 50
 
@@ -62,6 +62,21 @@ class Table:
         """List the columns beside the key column, without row numbers."""
         return [c for c in self.headings if c > key or (c < key and not self.numbers_the_rows(c))]
 
+    def without_text(self, columns: Sequence[int], notes: Notes) -> list[int]:
+        """Drop the columns of remarks. One with any number, or with nothing but gaps, may be damaged data and stays."""
+        text = [
+            column
+            for column in columns
+            if not any(is_number(cell.rstrip("% ")) for cell in self.body[column])
+            and not all(is_missing(cell) or cell.startswith("#") for cell in self.body[column])
+        ]
+        if len(text) == len(columns):
+            raise InputError(f"{self.name} has no column of numbers beside its names. Check that it is the right file.")
+        if text:
+            names = examples((self.headings[column] or f"column {column}" for column in text), 20)
+            notes.warn(f"Left out columns of {self.name} that hold text and no numbers: {names}.")
+        return [column for column in columns if column not in text]
+
     def place(self, line: int, column: int) -> str:
         """Say where a cell is."""
         return f"{self.name}, line {line}, column {self.headings[column] or column!r}"
@@ -74,7 +89,8 @@ class Table:
         if (repeated := names[names.duplicated()]).size:
             lines = " and ".join(map(str, names.index[names == repeated.iloc[0]][:2]))
             raise InputError(
-                f"{self.name}: the {what} {repeated.iloc[0]!r} is on lines {lines}. Keep one row for each."
+                f"{self.name}: the {what} {repeated.iloc[0]!r} is on lines {lines}. Keep one row for each. "
+                f"If the names are in another column, head that column {what!r}."
             )
         return pd.Index(names.tolist())
 
@@ -84,7 +100,8 @@ class Table:
         if "" in names:
             raise InputError(
                 f"{self.name}: column {columns[list(names).index('')]} has values but no heading. Name it or delete "
-                "it. If the headings sit one column too far left, move them right."
+                "it. If the headings sit one column too far left, move them right; if a cell holds the separator, "
+                "put it in quotes."
             )
         if names.has_duplicates:
             raise InputError(
@@ -111,49 +128,64 @@ class Table:
 
 
 def split_header(grid: Grid, keys: frozenset[str], notes: Notes) -> Table:
-    """Take the first row that spans the table as its header.
-
-    `keys` are folded headings that the column of row names often has. A row with one of them is
-    the header even below rows that span the table, such as one of group names.
-    """
-    cells = grid.cells
+    """Find the header. `keys` are the folded headings that the column of row names often has."""
+    cells, name = grid.cells, grid.path.name
     if cells.shape[1] < 2:
         raise InputError(
-            f"{grid.path.name} has one column, and needs one of names and one or more of values. "
+            f"{name} has one column, and needs one of names and one or more of values. "
             "Separate them with tabs, commas or semicolons."
         )
     top = cells.head(_MAX_TITLE_ROWS).fillna("")
-    filled = top != ""
-    usual = (cells.tail(200).fillna("") != "").mean() > 0.5
-    usual.iloc[0] = False  # The corner is often empty.
-    spanning = top.index[filled.loc[:, usual].all(axis=1) & filled.iloc[:, 1:].any(axis=1)]
-    keyed = (
-        line
-        for line, row in top.iterrows()
-        if any(fold(cell) in keys for cell in row)
-        and (line in spanning or filled.loc[line].sum() >= max(2, usual.sum()))
-        and not any(map(is_number, top.loc[spanning[spanning < line]].iloc[:, 2:].to_numpy().ravel()))
-        and (line <= min(spanning, default=line) or not any(map(is_number, row)))
-    )
-    line = next(keyed, None)
-    # R leaves out the heading of its row names, so its header is one field short.
-    lacks_last = cells.iloc[:, -1].isna()
-    short = lacks_last.iloc[0] and not lacks_last.iloc[1:].any() and filled.iloc[0, :-1].all() and len(cells) > 1
-    if short and line in (None, top.index[0]) and fold(top.iloc[0, 0]) not in keys | {""}:
+    line = _header_line(top, cells.tail(200).fillna(""), keys)
+    headings = list(top.loc[line])
+    below_title = line > top.index[0] and any(fold(heading) in keys for heading in headings)
+    if not below_title and _written_by_r(cells, keys):
         line, headings = top.index[0], ["", *top.iloc[0, :-1]]
-    else:
-        line = line or min(spanning, default=top.index[0])
-        headings = list(top.loc[line])
-    if line > top.index[0]:
-        notes.append(f"Took line {line} of {grid.path.name} as the start of the table, and skipped the lines above.")
+        notes.append(f"The header of {name} is one field short, so the first column was read as row names, as in R.")
+    if (above := top.loc[: line - 1]).size:
+        # A title is one cell or a comment. Anything wider might have been meant as data.
+        wide = any(any(row[1:]) and not row[0].startswith("#") for row in above.to_numpy())
+        (notes.warn if wide else notes.append)(
+            f"Skipped the lines above the table in {name}, which starts on line {line}."
+        )
     body = cells.loc[line + 1 :].fillna("")
-    used = body.to_numpy().astype(bool).any(axis=0)
-    kept = {
-        column: heading for column, heading, use in zip(cells.columns, headings, used, strict=True) if heading or use
-    }
     if body.empty:
-        raise InputError(f"{grid.path.name} has a header and no rows below it. Export the table again.")
+        raise InputError(f"{name} has a header and no rows below it. Export the table again.")
+    kept = {column: heading for column, heading in zip(body, headings, strict=True) if heading or any(body[column])}
     return Table(grid, kept, body[list(kept)])
+
+
+def _header_line(top: pd.DataFrame, bottom: pd.DataFrame, keys: frozenset[str]) -> int:
+    """Take the first row that spans the table, or a later one that starts with a key and has only text above it."""
+    usual = (bottom != "").mean().to_numpy() > 0.5
+    usual[0] = False  # The corner is often empty.
+    first = gapped = None
+    for line, row in zip(top.index, top.to_numpy(), strict=True):
+        filled = row != ""
+        wide = filled.sum() >= max(2, usual.sum())
+        if wide and fold(row[0]) in keys and not (first and any(map(is_number, row))):
+            return line
+        if row[0].startswith("# "):
+            continue
+        if filled[usual].all() and filled[1:].any():
+            # Numbers right below a nearly full row: that row is the header, and lacks a heading.
+            first = first or (gapped if gapped == line - 1 and any(map(is_number, row[1:])) else line)
+            if any(map(is_number, row[2:])) or any(fold(cell) in keys for cell in row):
+                break
+        elif wide:
+            gapped = line
+    return first or top.index[0]
+
+
+def _written_by_r(cells: pd.DataFrame, keys: frozenset[str]) -> bool:
+    """Whether the first row is a header without a field for the row names."""
+    short = cells.iloc[:, -1].isna()
+    if len(cells) < 2 or not short.iloc[0] or short.iloc[1:].any() or not all(cells.iloc[0, :-1]):
+        return False
+    # Under a heading such as "gene", the first column is what it says, unless it only numbers or repeats the second.
+    first, second = cells.iloc[1:, 0], cells.iloc[1:, 1]
+    numbered = all(map(str.isdecimal, first)) and not all(map(is_number, second))
+    return fold(cells.iloc[0, 0]) not in keys or numbered or first.equals(second)
 
 
 def without_header(table: Table) -> Table:

@@ -1,0 +1,68 @@
+"""Fractions, cell sizes and gene tables."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from unbraid import InputError
+from unbraid.io import read_cell_sizes, read_fractions, read_gene_table
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def test_fractions_keep_blanks_and_names(write):
+    fractions = read_fractions(write("Flow\n;T cells;B\n001;0,5;\n002;NA;0,125\n"))
+    expected = pd.DataFrame([[0.5, np.nan], [np.nan, 0.125]], ["001", "002"], ["T cells", "B"])
+    pd.testing.assert_frame_equal(fractions, expected)
+
+
+@pytest.mark.parametrize(
+    "content", ["cell_type,size\nT cells,1.5\nB,2\n", "T\u00a0cells\t1,5\nB\t2\n", ",0\nT cells,1.5\nB,2\n"]
+)
+def test_cell_sizes_with_or_without_a_header(write, content):
+    assert read_cell_sizes(write(content)).to_dict() == {"T cells": 1.5, "B": 2}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "E1,CD14\nE2,NKG7\n",
+        "from,to\nE1,CD14\nE2,NKG7\nE1,CD14\nE3,\nE4,NA\n",
+        "Symbol,Gene ID\nCD14,E1\nNKG7,E2\n",
+        "Gene stable ID\tchr\tGene name\nE1\t5\tCD14\nE2\t19\tNKG7\n",
+        ",TXNAME,GENEID\n1,E1,CD14\n2,E2,NKG7\n",
+    ],
+)
+def test_gene_table_in_its_usual_forms(write, content):
+    assert read_gene_table(write(content)).to_dict() == {"E1": "CD14", "E2": "NKG7"}
+
+
+def test_gene_table_columns_can_be_named(write):
+    path = write("gene_id,tx,symbol\nE1,T1,CD14\nE1,T2,CD14\n")
+    assert read_gene_table(path, source="tx", target="gene_id").to_dict() == {"T1": "E1", "T2": "E1"}
+    with pytest.raises(InputError, match="no column 'entrez'"):
+        read_gene_table(path, source="entrez")
+
+
+def test_an_identifier_with_two_translations_gets_neither(write):
+    with pytest.warns(UserWarning, match="more than one way: 'E1'"):
+        assert read_gene_table(write("E1,A\nE1,B\nE2,C\n")).to_dict() == {"E2": "C"}
+
+
+@pytest.mark.parametrize(
+    ("read", "content", "message"),
+    [
+        (read_fractions, "sample,T,B\ns1,0.5,-0.1\n", "line 2, column 'B': -0.1 is negative"),
+        (read_fractions, "sample,T\ns1,55\n", "divide percentages by 100"),
+        (read_fractions, "sample,T,B\ns1,0.5,5%\n", "'5%' is not a number"),
+        (read_fractions, "s1,0.5,0.1\ns2,0.4,0.2\n", "Add a header"),
+        (read_cell_sizes, "type,size\nT,0\n", "0 is not positive"),
+        (read_cell_sizes, "type,size\nT,1\nB,\n", "line 3.*missing"),
+        (read_cell_sizes, "type,size\nT,1\nT,2\n", "'T' is on lines 2 and 3"),
+        (read_cell_sizes, "type,mean,sd\nT,1,2\n", "Keep two"),
+        (read_gene_table, "gene_id,symbol\nE1,\n", "translates no identifier"),
+    ],
+)
+def test_a_faulty_table_gets_its_cause(write, read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(write(content))
