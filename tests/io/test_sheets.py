@@ -18,7 +18,7 @@ CLEAN = "sample,group,age\ns1,contrôle,31.5\ns2,traité,\ns3,contrôle,40\n"
     "content",
     [
         CLEAN,
-        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16"),
         unicodedata.normalize("NFD", CLEAN),
         CLEAN.replace(",", ";").replace(".", ","),
         "Study 1\n\n" + CLEAN.replace("sample", "Sample ID") + ",,\n",
@@ -31,6 +31,16 @@ CLEAN = "sample,group,age\ns1,contrôle,31.5\ns2,traité,\ns3,contrôle,40\n"
 def test_every_form_reads_as_the_clean_sheet(write, content):
     expected = {"group": pd.Categorical(["contrôle", "traité", "contrôle"]), "age": [31.5, np.nan, 40]}
     pd.testing.assert_frame_equal(read_samples(write(content)), pd.DataFrame(expected, ["s1", "s2", "s3"]))
+
+
+@pytest.mark.parametrize("label", ["IFN-β", "TNFα+IFNγ", "±", "对照"])
+def test_utf8_is_never_taken_for_another_encoding(write, label):
+    assert list(read_samples(write(f"sample,g\ns1,{label}\ns2,{label}\ns3,{label}\n"))["g"]) == [label] * 3
+
+
+def test_windows_text_is_read_and_reported(write):
+    with pytest.warns(UserWarning, match="Western Windows"):
+        assert read_samples(write(CLEAN.encode("cp1252"))).at["s2", "group"] == "traité"
 
 
 def test_identifiers_and_words_stay_labels(write):

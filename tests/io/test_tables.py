@@ -190,7 +190,7 @@ def test_order_form_and_spelling_do_not_change_what_is_read(tmp_path_factory, co
         "sep": sep,
         "decimal": data.draw(st.sampled_from(".,")),
         "lineterminator": data.draw(st.sampled_from(["\n", "\r\n", "\r"])),
-        "encoding": data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])),
+        "encoding": data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])),
     }
     truth.loc[genes, columns].to_csv(folder / "b.txt", index_label=data.draw(st.sampled_from(["", "GENE ID"])), **form)
     padding = data.draw(st.sampled_from(["", " ", "\u00a0"]))

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from zipfile import BadZipFile
 
-import charset_normalizer
+import chardet
 import openpyxl
 import pandas as pd
 
@@ -20,6 +20,8 @@ from unbraid.io._notes import Notes
 
 MAX_BYTES = 250_000_000
 WORKBOOKS = (".xlsx", ".xlsm")
+# What spreadsheets write. Among all code pages, a few accents are too little to go by.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
 _NOT_TABLES = (".xls", ".ods", ".numbers", ".rds", ".rda", ".rdata", ".zip", ".tar", ".bam", ".h5", ".h5ad", ".h5mu")
 
 
@@ -58,10 +60,10 @@ def read_grid(path: Path, notes: Notes) -> Grid:
         if path.suffix.lower() in WORKBOOKS:
             rows, separator = _workbook_rows(path, notes), ""
         else:
-            text = _text(path)
+            text = _text(path, notes)
             separator = _separator(text)
             rows = _text_rows(text, separator, path)
-    except (OSError, EOFError, KeyError, BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, KeyError, BadZipFile, zlib.error) as error:
         raise InputError(
             f"{path.name} cannot be opened ({error}). It may be damaged, or not what its extension says. "
             "Save or download it again."
@@ -75,16 +77,19 @@ def read_grid(path: Path, notes: Notes) -> Grid:
     return Grid(path, cells.loc[:, cells.to_numpy().astype(bool).any(axis=0)], separator not in ("\t", ";"))
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, notes: Notes) -> str:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{path.name} holds over {MAX_BYTES // 10**6} MB of text. Keep fewer samples, or use h5ad.")
-    # The encodings that spreadsheets write. Among all code pages, one accent is too little to go by.
-    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
+    encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)[
+        "encoding"
+    ]
+    if encoding is None:
         raise InputError(f"{path.name} is not text in a known encoding. Save it as 'CSV UTF-8' or as xlsx.")
-    return str(text)
+    if encoding == "Windows-1252":
+        notes.warn(f"Read {path.name} as Western Windows text. If its accents look wrong, save it as 'CSV UTF-8'.")
+    return data.decode(encoding)
 
 
 def _separator(text: str) -> str:
