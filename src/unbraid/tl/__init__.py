@@ -1,1 +1,17 @@
 """Analyses of stored results."""
+
+from unbraid.tl._enrichment import enrichment, read_gene_sets
+from unbraid.tl._informative import informative_genes
+from unbraid.tl._modules import gene_modules
+from unbraid.tl._spatial import spatial_blocks, spatial_graph
+from unbraid.tl._treatment import treatment_effect
+
+__all__ = [
+    "enrichment",
+    "gene_modules",
+    "informative_genes",
+    "read_gene_sets",
+    "spatial_blocks",
+    "spatial_graph",
+    "treatment_effect",
+]

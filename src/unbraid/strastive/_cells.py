@@ -1,0 +1,254 @@
+"""One view of an AnnData or a MuData: counts in the model's order of features, and labels."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from mudata import MuData
+from scipy import sparse
+
+from unbraid._core._checks import InputError, examples, require_column
+from unbraid.strastive._covariates import as_text
+
+CHUNK_SIZE = 1024
+MAX_MISSING_SHARE = 0.3
+_ENSEMBL = r"^(ENS[A-Z]*G\d+)(?:\.\d+)?$"
+
+
+@dataclass
+class Source:
+    """Where the counts are."""
+
+    layer: str | None = None
+    protein_obsm_key: str | None = None
+    rna_modality: str | None = None
+    protein_modality: str | None = None
+
+
+class Cells:
+    """Reads counts by row, never all at once, and checks them on construction.
+
+    Parameters
+    ----------
+    data
+        The user's object, which is not changed.
+    source
+        Where its counts are.
+    features
+        A trained model's features, to which the counts are aligned by name. By default, the data's own.
+
+    Attributes
+    ----------
+    features
+        Indexed by name, genes first and then antibodies, with the columns `modality` and `ensembl_id`.
+    present
+        Whether the data hold each feature.
+    summary
+        For each cell: `depth`, `detected` genes, and a `digest` that recognises it in any order or subset.
+    """
+
+    def __init__(self, data: AnnData | MuData, source: Source, features: pd.DataFrame | None = None) -> None:
+        self.data = data
+        self.rna = _modality(data, source.rna_modality) if isinstance(data, MuData) else data
+        if not self.rna.n_obs:
+            raise InputError("The data hold no cells.")
+        self._blocks = {"rna": _rna_block(self.rna, source.layer)}
+        if source.protein_modality or source.protein_obsm_key:
+            self._blocks["protein"] = _protein_block(data, source)
+        if features is None:
+            features = pd.concat([_own_features(block.var, kind) for kind, block in self._blocks.items()])
+        self.features = features
+        self._maps = {
+            kind: _align(block.var, features[features["modality"] == kind], block.where)
+            for kind, block in self._blocks.items()
+        }
+        self.present = np.concatenate([mapping.getnnz(axis=0) > 0 for mapping in self._maps.values()])
+        self.n_genes = self._maps["rna"].shape[1]
+        self.summary = self._summarise()
+
+    def __len__(self) -> int:
+        return self.rna.n_obs
+
+    @property
+    def names(self) -> pd.Index:
+        """The cells' names."""
+        return self.rna.obs_names
+
+    def counts(self, rows: np.ndarray) -> sparse.csr_matrix:
+        """Read the counts of `rows`, which may repeat and be in any order, as float32 with sorted indices."""
+        parts = [_align_columns(block.read(rows), self._maps[kind]) for kind, block in self._blocks.items()]
+        counts = parts[0] if len(parts) == 1 else sparse.hstack(parts, format="csr")
+        counts.sum_duplicates()
+        counts.eliminate_zeros()
+        return counts
+
+    def chunks(self, rows: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, sparse.csr_matrix]]:
+        """Yield rows and their counts, a few at a time."""
+        rows = np.arange(len(self)) if rows is None else rows
+        for start in range(0, len(rows), CHUNK_SIZE):
+            chunk = rows[start : start + CHUNK_SIZE]
+            yield chunk, self.counts(chunk)
+
+    def obs(self) -> pd.DataFrame:
+        """Every column of labels. A modality's column is there as "modality:column", and bare if unambiguous."""
+        if not isinstance(self.data, MuData):
+            return self.data.obs
+        columns = {str(key): _in_order(column, self.names) for key, column in self.data.obs.items()}
+        owners: dict[str, list[pd.Series]] = {}
+        for name, modality in self.data.mod.items():
+            for key, column in modality.obs.items():
+                columns[f"{name}:{key}"] = _in_order(column, self.names)
+                owners.setdefault(key, []).append(columns[f"{name}:{key}"])
+        agreed = {key: first for key, (first, *rest) in owners.items() if all(map(first.equals, rest))}
+        return pd.DataFrame(agreed | columns, index=self.names)
+
+    def labels(self, key: str) -> pd.Series:
+        """Return a column as text, refusing blanks."""
+        text = as_text(require_column(self.obs(), key, "`obs`", complete=False))
+        return require_column(text.to_frame(key), key, "`obs`")
+
+    def graph(self, key: str) -> sparse.csr_matrix | None:
+        """Return `obsp[key]` as undirected edges without weights or loops, or None if there is no such graph."""
+        holders = {"": self.data} | (
+            {f"{name}:": mod for name, mod in self.data.mod.items()} if isinstance(self.data, MuData) else {}
+        )
+        for prefix, holder in holders.items():
+            if key.removeprefix(prefix) in holder.obsp and holder.obs_names.equals(self.names):
+                edges = sparse.csr_matrix(holder.obsp[key.removeprefix(prefix)] != 0)
+                edges = sparse.triu(edges + edges.T, k=1)
+                return sparse.csr_matrix(edges + edges.T)
+        return None
+
+    def _summarise(self) -> pd.DataFrame:
+        salt = (pd.util.hash_array(self.features.index.to_numpy(object)) % 2**20).astype(float)
+        parts = []
+        for start in range(0, len(self), CHUNK_SIZE):
+            rows = np.arange(start, min(start + CHUNK_SIZE, len(self)))
+            for block in self._blocks.values():
+                block.check(rows)
+            counts = self.counts(rows)
+            genes = counts[:, : self.n_genes]
+            parts.append(np.column_stack([genes @ np.ones(self.n_genes), genes.getnnz(axis=1), counts @ salt]))
+        summary = pd.DataFrame(np.vstack(parts), index=self.names, columns=["depth", "detected", "digest"])
+        if len(empty := self.names[summary["depth"] == 0]):
+            raise InputError(
+                f"{len(empty)} cells have no counts in the model's genes ({examples(empty)}). "
+                "Remove them, for example with `scanpy.pp.filter_cells(adata, min_counts=1)` after choosing genes."
+            )
+        return summary.assign(digest=pd.util.hash_pandas_object(summary["digest"]).to_numpy().view(np.int64))
+
+
+@dataclass
+class _Block:
+    """One modality's matrix, in memory or on disk, and what messages call it."""
+
+    matrix: Any
+    var: pd.DataFrame
+    where: str
+
+    def __post_init__(self) -> None:
+        if self.matrix is None:
+            raise InputError(f"{self.where} is empty. Name the layer of raw counts with `layer` (`--layer`).")
+        if sparse.issparse(self.matrix):
+            self.matrix = self.matrix.tocsr()
+
+    def read(self, rows: np.ndarray) -> sparse.csr_matrix:
+        if sparse.issparse(self.matrix) or isinstance(self.matrix, np.ndarray):
+            return sparse.csr_matrix(self.matrix[rows], dtype=np.float32)
+        # Matrices on disk take each row once, in increasing order.
+        unique, order = np.unique(rows, return_inverse=True)
+        return sparse.csr_matrix(self.matrix[unique], dtype=np.float32)[order]
+
+    def check(self, rows: np.ndarray) -> None:
+        values = self.read(rows).data
+        wrong = values[~np.isfinite(values) | (values < 0) | (values != np.round(values))]
+        if len(wrong):
+            raise InputError(
+                f"{self.where} must hold raw counts, but has values such as {wrong[0]:.4g}: it looks normalised, "
+                "logged or scaled. Put the counts there, or name the layer of RNA counts with `layer` (`--layer`)."
+            )
+
+
+def _modality(data: MuData, name: str | None) -> AnnData:
+    name = name or "rna"
+    if name not in data.mod:
+        raise InputError(f"The MuData has no modality {name!r}. Its modalities are {examples(data.mod, 10)}.")
+    return data.mod[name]
+
+
+def _rna_block(rna: AnnData, layer: str | None) -> _Block:
+    if layer is None or layer in rna.layers:
+        return _Block(rna.layers[layer], rna.var, f"`layers[{layer!r}]`") if layer else _Block(rna.X, rna.var, "`X`")
+    raise InputError(f"The data have no layer {layer!r}. Put the raw counts there: `adata.layers[{layer!r}] = ...`.")
+
+
+def _protein_block(data: AnnData | MuData, source: Source) -> _Block:
+    if isinstance(data, MuData) and source.protein_modality:
+        protein = _modality(data, source.protein_modality)
+        if not protein.obs_names.equals(_modality(data, source.rna_modality).obs_names):
+            raise InputError("The RNA and antibody modalities must hold the same cells in the same order. Subset both.")
+        matrix, names, where = protein.X, protein.var_names, f"`X` of {source.protein_modality!r}"
+    else:
+        key = source.protein_obsm_key or source.protein_modality
+        holder = _modality(data, source.rna_modality) if isinstance(data, MuData) else data
+        table, where = holder.obsm.get(key), f"`obsm[{key!r}]`"
+        if not isinstance(table, pd.DataFrame):
+            raise InputError(
+                f"The model needs antibody counts: {where} must be a DataFrame with a column per antibody."
+            )
+        matrix, names = table.to_numpy(), table.columns
+    return _Block(matrix, pd.DataFrame(index="protein:" + names.astype(str)), where)
+
+
+def _in_order(column: pd.Series, names: pd.Index) -> pd.Series:
+    return column if column.index.equals(names) else column.reindex(names)
+
+
+def _identifiers(var: pd.DataFrame) -> list[pd.Series]:
+    """Return the names and each text column of `var`, with versions taken off Ensembl IDs."""
+    columns = [var.index.to_series(), *(var[key] for key in var if not pd.api.types.is_numeric_dtype(var[key]))]
+    return [as_text(column).astype(object).replace(_ENSEMBL, r"\1", regex=True) for column in columns]
+
+
+def _own_features(var: pd.DataFrame, modality: str) -> pd.DataFrame:
+    ids = (column for column in _identifiers(var) if column.astype(str).str.match(_ENSEMBL).mean() > 0.5)
+    features = pd.DataFrame({"modality": modality, "ensembl_id": next(ids, None)}, index=var.index)
+    return features[~features.index.duplicated()]
+
+
+def _align(var: pd.DataFrame, features: pd.DataFrame, where: str) -> sparse.csr_matrix:
+    """Build the 0/1 matrix that takes the data's columns to the model's, summing those of one name."""
+    position = features.index.get_indexer(var.index)
+    known = [_identifiers(features[[]])[0], features["ensembl_id"]]
+    for names in _identifiers(var):
+        for ours in known:
+            lookup = pd.Series(np.arange(len(ours)), index=ours.to_numpy())
+            found = names.map(lookup[lookup.index.notna() & ~lookup.index.duplicated()]).fillna(-1).to_numpy(int)
+            if len(np.unique(found)) > len(features) / 2:  # Fewer would be a coincidence, not identifiers.
+                position = np.where((position < 0) & ~np.isin(found, position), found, position)
+    (used,) = np.nonzero(position >= 0)
+    missing = features.index.delete(np.unique(position[used]))
+    if len(missing) > MAX_MISSING_SHARE * len(features):
+        raise InputError(
+            f"{where} has only {len(features) - len(missing)} of the model's {len(features)} features, and at least "
+            f"{1 - MAX_MISSING_SHARE:.0%} are needed. The model has {examples(missing)}; the data have "
+            f"{examples(var.index)}. Use the same identifiers and species, or train on the genes that both share."
+        )
+    if len(missing):
+        warnings.warn(
+            f"{len(missing)} of the model's {len(features)} features are not in {where} ({examples(missing)}). "
+            "They are held at their training mean, which pulls predictions towards the average.",
+            stacklevel=2,
+        )
+    if repeats := len(used) - len(features) + len(missing):
+        warnings.warn(f"{repeats} columns of {where} repeat a name, and are summed with its first.", stacklevel=2)
+    return sparse.csr_matrix((np.ones(len(used), np.float32), (used, position[used])), shape=(len(var), len(features)))
+
+
+def _align_columns(counts: sparse.csr_matrix, mapping: sparse.csr_matrix) -> sparse.csr_matrix:
+    is_identity = mapping.shape[0] == mapping.shape[1] and np.array_equal(mapping.indices, np.arange(mapping.shape[0]))
+    return counts if is_identity else counts @ mapping

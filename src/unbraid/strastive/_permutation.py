@@ -1,0 +1,89 @@
+"""Tests that permute donors' labels, and so count donors, not cells, as replicates."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+ALPHA = 0.05
+N_PERMUTATIONS = 4000
+MAX_VALUES_PER_DONOR = 12
+
+
+def find_units(donor: pd.Series, values: pd.Series) -> np.ndarray:
+    """Label the units of a test: a donor's cells with one value of the target. Unlabelled cells get -1.
+
+    A number that differs from cell to cell, such as pseudotime, is cut at its median.
+    """
+    if pd.api.types.is_numeric_dtype(values) and varies_by_cell(donor, values):
+        values = (values > values.median()).where(values.notna())
+    table = pd.DataFrame({"donor": donor.to_numpy(), "value": values.to_numpy()})
+    return table.groupby(["donor", "value"]).ngroup().fillna(-1).to_numpy(int)
+
+
+def varies_by_cell(donor: pd.Series, values: pd.Series) -> bool:
+    """Whether donors have more values of a number than they could have samples."""
+    return values.groupby(donor.to_numpy()).nunique().median() > MAX_VALUES_PER_DONOR
+
+
+def unit_means(table: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Average the rows of `table` in each unit, skipping NaN."""
+    return pd.DataFrame(table[units >= 0].astype(float)).groupby(units[units >= 0]).mean().to_numpy()
+
+
+def unit_labels(labels: pd.Series | np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Return the label of each unit's first cell."""
+    return pd.Series(np.asarray(labels)[units >= 0]).groupby(units[units >= 0]).first().to_numpy()
+
+
+@dataclass
+class Relabellings:
+    """Orders of the units that are equally likely if the target has no effect. The first is the true one."""
+
+    orders: np.ndarray
+
+    @classmethod
+    def draw(cls, donors: np.ndarray, design: np.ndarray, rng: np.random.Generator) -> "Relabellings":
+        """Shuffle labels within each donor that has several units, and among the donors that have one."""
+        codes = pd.factorize(donors)[0]
+        blocks = np.where(np.bincount(codes)[codes] > 1, codes, -1)
+        orders = np.tile(np.arange(len(codes)), (N_PERMUTATIONS, 1))
+        for block in np.unique(blocks):
+            orders[1:, blocks == block] = rng.permuted(orders[1:, blocks == block], axis=1)
+        labels = np.unique(design, axis=0, return_inverse=True)[1].ravel()
+        distinct = np.unique(labels[orders], axis=0, return_index=True)[1]
+        # With few donors the draws cover every labelling, and counting each once makes the test exact.
+        return cls(orders[np.sort(distinct)] if len(distinct) < N_PERMUTATIONS / 10 else orders)
+
+    @property
+    def can_reject(self) -> bool:
+        """Whether there are enough labellings for any result to be significant."""
+        return 1 / len(self.orders) <= ALPHA
+
+    def correlations(self, design: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Pearson's r under each order: orders x columns of `design` x columns of `scores`."""
+        return np.stack([column[self.orders] @ _unit_length(scores) for column in _unit_length(design).T], axis=1)
+
+
+def p_value(statistics: np.ndarray, *, widen: float = 1.0) -> float:
+    """Return the share of statistics at least as large as the first, after widening the others about their mean."""
+    null = statistics.mean() + widen * (statistics[1:] - statistics.mean())
+    return float((1 + np.sum(null >= statistics[0] - 1e-9)) / len(statistics))
+
+
+def signal_p_value(
+    design: np.ndarray, scores: np.ndarray, relabellings: Relabellings, *, cross_validated: bool
+) -> float:
+    """One-sided test that each column of `scores` rises with the same column of `design`.
+
+    Across folds, each pair of donors counts twice: one trains the model that predicts the other, and
+    the reverse. That doubles the statistic's variance under the null, so the null is widened by √2.
+    """
+    statistics = relabellings.correlations(design, scores).trace(axis1=1, axis2=2)
+    return p_value(statistics, widen=np.sqrt(2) if cross_validated else 1.0)
+
+
+def _unit_length(columns: np.ndarray) -> np.ndarray:
+    centred = np.nan_to_num(columns - pd.DataFrame(columns).mean().to_numpy())
+    length = np.linalg.norm(centred, axis=0)
+    return centred / np.where(length > 1e-9, length, np.inf)

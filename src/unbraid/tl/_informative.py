@@ -1,0 +1,46 @@
+"""Choosing genes for StrastiveVI without looking at any label."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from unbraid._core._checks import InputError
+
+_CHUNK_SIZE = 2048
+
+
+def informative_genes(adata: AnnData, n_genes: int = 2000, *, layer: str | None = None) -> pd.Index:
+    """Return the genes whose counts depart most from a constant share, in the data's order.
+
+    Genes are ranked by Poisson deviance (Townes et al., 2019), which keeps well-measured genes that vary
+    a little as well as markers that vary a lot. No label is used, so the choice cannot leak into a test.
+
+    Parameters
+    ----------
+    adata
+        Raw counts.
+    n_genes
+        The most genes to return. Genes without counts are never returned.
+    layer
+        The layer with the counts, if they are not in `X`.
+    """
+    matrix = adata.X if layer is None else adata.layers.get(layer)
+    where = "`X`" if layer is None else f"`layers[{layer!r}]`"
+    if matrix is None:
+        raise InputError(f"The cells have no {where}. Name the layer of raw counts with `layer` (`--layer`).")
+    totals, log_likelihood = np.zeros(adata.n_vars), np.zeros(adata.n_vars)
+    for start in range(0, adata.n_obs, _CHUNK_SIZE):
+        counts = sparse.coo_matrix(matrix[start : start + _CHUNK_SIZE], dtype=float)
+        counts.eliminate_zeros()
+        if not np.isfinite(counts.data).all() or (counts.data < 0).any() or (counts.data % 1).any():
+            raise InputError(
+                f"{where} must hold raw counts, but looks normalised, logged or scaled. "
+                "Put the counts there, or name their layer with `layer` (`--layer`)."
+            )
+        depth = np.bincount(counts.row, counts.data)
+        totals += np.bincount(counts.col, counts.data, adata.n_vars)
+        log_likelihood += np.bincount(counts.col, counts.data * np.log(counts.data / depth[counts.row]), adata.n_vars)
+    (seen,) = np.nonzero(totals)
+    deviance = log_likelihood[seen] - totals[seen] * np.log(totals[seen] / totals.sum())
+    return adata.var_names[np.sort(seen[np.argsort(-deviance, kind="stable")[:n_genes]])].unique()
