@@ -11,7 +11,7 @@ from scipy import sparse
 
 from unbraid._core._checks import InputError, require_column
 
-_MAX_SAMPLE_VALUES = 8
+_MAX_HISTOGRAMS = 6
 
 
 def embedding(
@@ -66,7 +66,7 @@ def prediction_histograms(adata: AnnData, target: str, *, ax: Axes | None = None
     ax = ax or plt.subplots(figsize=(4.5, 3.2))[1]
     truth, predicted = obs[target], obs[f"predicted_{target}"]
     if pd.api.types.is_numeric_dtype(predicted):
-        if pd.api.types.is_numeric_dtype(truth) and truth.nunique() > _MAX_SAMPLE_VALUES:
+        if pd.api.types.is_numeric_dtype(truth) and truth.nunique() > _MAX_HISTOGRAMS:
             truth = pd.qcut(truth, 4, precision=0, duplicates="drop")
         groups, label = dict(list(predicted.groupby(truth, observed=True))), f"predicted {target}"
     else:

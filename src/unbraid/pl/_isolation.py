@@ -76,7 +76,8 @@ def attributions(
     ax.axvline(0, color="black", linewidth=0.8)
     ax.set(xlabel="attribution", title=f"{top['contrast'].iloc[0]}, {cell_type}")
     ax.tick_params(axis="y", labelsize="small")
-    ax.legend(handles=[Patch(color="C0", label="q < 0.05 in donors")], frameon=False, fontsize="small")
+    if rows["q"].notna().any():
+        ax.legend(handles=[Patch(color="C0", label="q < 0.05 in donors")], frameon=False, fontsize="small")
     return ax
 
 

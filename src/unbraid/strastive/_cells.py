@@ -93,6 +93,16 @@ class Cells:
             chunk = rows[start : start + CHUNK_SIZE]
             yield chunk, self.counts(chunk)
 
+    def require_unchanged(self) -> None:
+        """Refuse to go on if the data were normalised or subset in place since they were checked."""
+        rows = np.linspace(0, len(self.summary) - 1, 32).astype(int)
+        same_cells = len(self) == len(self.summary)
+        if not (same_cells and np.allclose(self._depth(self.counts(rows)), self.summary["depth"].iloc[rows], 1e-9)):
+            raise InputError(
+                "The model's cells were changed in place after it was built. Keep the raw counts in a layer and set "
+                "up with `layer`, or work on a copy. To score other cells, pass them as `adata`."
+            )
+
     def obs(self) -> pd.DataFrame:
         """Every column of labels. A modality's column is there as "modality:column", and bare if unambiguous."""
         if not isinstance(self.data, MuData):
@@ -123,6 +133,9 @@ class Cells:
                 return sparse.csr_matrix(edges + edges.T)
         return None
 
+    def _depth(self, counts: sparse.csr_matrix) -> np.ndarray:
+        return counts @ (np.arange(counts.shape[1]) < self.n_genes).astype(float)
+
     def _summarise(self) -> pd.DataFrame:
         salt = (pd.util.hash_array(self.features.index.to_numpy(object)) % 2**20).astype(float)
         parts = []
@@ -131,8 +144,7 @@ class Cells:
             for block in self._blocks.values():
                 block.check(rows)
             counts = self.counts(rows)
-            genes = counts[:, : self.n_genes]
-            parts.append(np.column_stack([genes @ np.ones(self.n_genes), genes.getnnz(axis=1), counts @ salt]))
+            parts.append(np.column_stack([self._depth(counts), self._depth(counts.sign()), counts @ salt]))
         summary = pd.DataFrame(np.vstack(parts), index=self.names, columns=["depth", "detected", "digest"])
         if len(empty := self.names[summary["depth"] == 0]):
             raise InputError(

@@ -29,7 +29,7 @@ def latent_shift(
 ) -> np.ndarray:
     """Find the step that takes each cell to `value` from its own label or, lacking one, from its prediction."""
     goal = target.design(target.read(pd.Series([value])))
-    if np.isnan(goal).any():
+    if np.isnan(goal).any() or (isinstance(value, str) and not target.levels):
         raise InputError(
             f"{value!r} is not a value of {target.name!r}. Give {examples(target.levels, 10) or 'a number'}."
         )

@@ -534,6 +534,7 @@ class StrastiveVI(SafeSaving):
             np.flatnonzero(split == part) for part in PARTS
         )
         self.is_trained_, self.history_ = False, None
+        self._trained_batches = sorted(study.batch.iloc[self.train_indices_].unique())
         self._build(study.standardised_on(self.train_indices_))
         rows = np.sort(self._rng().permutation(self.train_indices_)[:_MAX_SCALING_CELLS])
         self.module.start_from([to_tensor(counts) for _, counts in study.cells.chunks(rows)])
@@ -551,6 +552,7 @@ class StrastiveVI(SafeSaving):
             raise InputError(
                 "This needs the cells that the model was trained on: `StrastiveVI.load(folder, adata=cells)`."
             )
+        self._study.cells.require_unchanged()
         return self._study.with_covariates(self.module.covariates) if hasattr(self, "module") else self._study
 
     def _cells(self, data: Data | None) -> Cells:
@@ -558,7 +560,7 @@ class StrastiveVI(SafeSaving):
         if data is None and self.adata is None:
             raise InputError("This model was loaded without its data. Pass the cells as `adata`.")
         if data is None and self._study is not None:
-            return self._study.cells
+            return self._own_study().cells
         return Cells(self.adata if data is None else data, self._source, self._features)
 
     def _inputs(self, cells: Cells, indices: Rows = None) -> Iterator[Tensor]:
@@ -608,12 +610,12 @@ class StrastiveVI(SafeSaving):
             names = pd.Index([self._batches[0] if transform_batch is None else str(transform_batch)] * len(rows))
         else:
             names = pd.Index(as_text(obs[key]).iloc[rows] if key in obs else [None] * len(rows))
-        codes = pd.Index(self._batches).get_indexer(names)
-        if (codes < 0).any():
+        if not names.isin(self._trained_batches).all():
             raise InputError(
-                f"Decoding needs a known batch. Set `transform_batch` to one of {examples(self._batches, 10)}."
+                "Decoding needs a batch that was seen in training. "
+                f"Set `transform_batch` to one of {examples(self._trained_batches, 10)}."
             )
-        return codes
+        return pd.Index(self._batches).get_indexer(names)
 
     def _saved_state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _PLAIN_STATE}
@@ -643,6 +645,7 @@ _PLAIN_STATE = (
     "_features",
     "_digests",
     "_batches",
+    "_trained_batches",
     "_slopes",
     "_out_of_fold",
 )

@@ -74,10 +74,14 @@ class GeneDropout(nn.Module):
         self.rate = rate
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """As `nn.Dropout`, whose Bernoulli draws take several times longer on a CPU."""
+        """Drop inputs at `rate`, rounded to 1/256, and scale up the rest."""
         if not self.training:
             return inputs
-        return torch.rand_like(inputs).ge_(self.rate).mul_(inputs).div_(1 - self.rate)
+        # Eight decisions from each random number: `nn.Dropout` would cost more than the layer after it.
+        words = torch.empty(-(-inputs.numel() // 8), dtype=torch.int64, device=inputs.device).random_(-(2**63), None)
+        cut = int(256 * self.rate)
+        kept = words.view(torch.uint8)[: inputs.numel()].view(inputs.shape).to(inputs.dtype).ge_(cut)
+        return kept.mul_(256 / (256 - cut)).mul_(inputs)
 
 
 class GraphHead(nn.Module):

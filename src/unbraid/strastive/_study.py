@@ -64,7 +64,7 @@ class Study:
                     self.covariates.append(Covariate(name, space, "graph"))
                     continue
                 column = require_column(obs, name, "`obs`", complete=False)
-                categorical = name in roles.categorical_keys or name == roles.cell_type_key
+                categorical = name in roles.categorical_keys or name == (roles.cell_type_key or "cell_type")
                 covariate = describe(column, name, space, categorical=categorical, control=roles.controls.get(name))
                 self.covariates.append(covariate)
                 self.values[name] = covariate.read(column).to_numpy()

@@ -1,0 +1,44 @@
+"""Whether `signal` stays silent on velmeshev-autism, and on liu-covid with conditions shuffled among donors."""
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+from common import QUIET, arguments, cached, strastive
+
+import unbraid as ub
+
+CELLS_PER_DONOR = 50
+N_SHUFFLES = 20
+
+
+def verdict(model):
+    model.train(**QUIET)
+    result = model.evaluate(baselines=False).targets["condition"]
+    return {key: result[key] for key in ("verdict", "p_value", "n_donors")} | result["scores"]["model"]["donors"]
+
+
+def autism(data, seed):
+    cells = ad.read_h5ad(data / "velmeshev-autism.h5ad")
+    return verdict(strastive(cells[:, ub.tl.informative_genes(cells)].copy(), "condition", seed, batch_key="batch"))
+
+
+def covid(data, seed, shuffle):
+    cells, rng = ad.read_h5ad(data / "liu-covid.h5ad"), np.random.default_rng([seed, 1])
+    cells = cells[cells.obs.sample(frac=1, random_state=rng).groupby("donor").head(CELLS_PER_DONOR).index].copy()
+    if shuffle:
+        condition = cells.obs.groupby("donor")["condition"].first()
+        cells.obs["condition"] = cells.obs["donor"].map(
+            dict(zip(condition.index, rng.permutation(condition), strict=True))
+        )
+    return verdict(strastive(cells, "condition", seed, batch_key="batch"))
+
+
+if __name__ == "__main__":
+    args = arguments(__doc__, ["unbraid"])
+    runs = {("autism", seed): (autism, args.data, seed) for seed in args.seeds}
+    runs |= {("covid-subsample", seed): (covid, args.data, seed, False) for seed in args.seeds}
+    runs |= {("covid-shuffled", seed): (covid, args.data, seed, True) for seed in range(N_SHUFFLES)}
+    table = pd.DataFrame.from_dict(
+        {key: cached(args, "signal-{}-{}".format(*key), *run) for key, run in runs.items()}, orient="index"
+    )
+    print(table.to_string(), table.groupby(level=0)["verdict"].value_counts(), sep="\n")

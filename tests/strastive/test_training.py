@@ -1,0 +1,171 @@
+import anndata as ad
+import mudata
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+
+import unbraid as ub
+from unbraid import InputError, StrastiveVI
+
+QUIET = {"enable_progress_bar": False}
+
+
+def fit(model, epochs=2, **options):
+    model.train(epochs, **QUIET | options)
+    return model
+
+
+def test_each_space_holds_its_own_covariate(trained):
+    probes = trained.evaluate().probes.set_index(["covariate", "space"])["value"]
+    assert probes["age", "target"] > 0.7 > 0.45 > probes["age", "background"]
+    assert probes["cell_type", "background"] > 0.95 > 0.55 > probes["cell_type", "target"]
+
+
+def test_the_logged_objective_is_the_sum_of_every_logged_term(trained):
+    history = pd.concat(trained.history.values(), axis=1).astype(float)
+    weights = {"reconstruction_loss": 1, "kl_target": 1, "kl_background": 1, "head_age": 1000, "head_cell_type": 100}
+    weights |= {"hsic": 100, "hsic_age": 300, "hsic_cell_type": 300}
+    for part in ("train", "validation"):
+        total = sum(weight * history[f"{term}_{part}"] for term, weight in weights.items())
+        np.testing.assert_allclose(total, history[f"objective_{part}"], rtol=1e-4)
+
+
+def test_a_seed_fixes_the_result_and_test_cells_do_not_touch_it(cells, build):
+    first = fit(build(cells))
+    changed = cells.copy()
+    held = np.isin(np.arange(cells.n_obs), first.test_indices)[:, None]
+    changed.X = np.where(held, cells.X.toarray()[:, ::-1], cells.X.toarray())
+    pd.testing.assert_frame_equal(fit(build(changed)).predict(cells), first.predict())
+    assert not fit(build(cells, model={"seed": 1})).predict().equals(first.predict())
+
+
+def test_training_from_disk_gives_the_same_model(cells, build, tmp_path):
+    cells.write_h5ad(tmp_path / "cells.h5ad")
+    backed = fit(build(ad.read_h5ad(tmp_path / "cells.h5ad", backed="r")))
+    pd.testing.assert_frame_equal(backed.predict(indices=[5, 1, 3]), fit(build(cells)).predict(indices=[5, 1, 3]))
+
+
+def test_early_stopping_ends_with_the_best_weights(cells, build):
+    from lightning import Callback
+
+    class Record(Callback):
+        def on_validation_end(self, trainer, plan):
+            weights.append(plan.module.heads[0].weight.detach().clone())
+
+    weights = []
+    model = fit(
+        build(cells),
+        60,
+        early_stopping=True,
+        early_stopping_patience=1,
+        early_stopping_warmup_epochs=0,
+        callbacks=[Record()],
+    )
+    objective = model.history["objective_validation"].to_numpy(float)
+    assert objective.argmin() < len(objective) - 1 < 59
+    assert torch.equal(model.module.heads[0].weight, weights[objective.argmin()])
+
+
+def test_a_second_call_trains_on(cells, build):
+    model = fit(build(cells))
+    held_out, batches = model.test_indices.copy(), model.module.decoder[1].num_batches_tracked.item()
+    fit(model)
+    assert model.module.decoder[1].num_batches_tracked == 2 * batches
+    assert len(model.history["objective_train"]) == 4
+    np.testing.assert_array_equal(model.test_indices, held_out)
+
+
+@pytest.mark.parametrize("options", [{"gene_likelihood": "nb"}, {"gene_likelihood": "poisson"}, {"objective": "paper"}])
+def test_other_losses_train_even_with_one_cell_left_over(cells, build, options):
+    model = build(cells, model=options)
+    fit(model, 4, batch_size=(len(model.train_indices) - 1) // 17 or 16)
+    fit(model, 1, batch_size=len(model.train_indices) - 1)
+    loss = model.history["reconstruction_loss_train"].to_numpy(float).ravel()
+    assert loss[-1] < loss[0]
+
+
+def test_divergence_stops_with_advice(cells, build):
+    with pytest.raises(FloatingPointError, match="lower `lr`"):
+        fit(build(cells), lr=1e4)
+
+
+def test_several_targets_with_missing_labels(cells, build):
+    rng = np.random.default_rng(0)
+    ages = cells.obs["age"].copy()
+    cells.obs["stage"] = pd.cut(ages, 3, labels=["early", "middle", "late"]).where(rng.random(cells.n_obs) < 0.5)
+    cells.obs["age"] = ages.where(rng.random(cells.n_obs) < 0.5)
+    cells.obs["size"] = rng.normal(size=cells.n_obs)
+    cells.obs.loc[cells.obs_names[::3], "cell_type"] = np.nan
+    StrastiveVI.setup_anndata(cells, ["age", "stage"], ["cell_type", "size"], donor_key="donor")
+    with pytest.warns(UserWarning, match="'cell_type' is blank in 400 of 1200"):
+        model = fit(StrastiveVI(cells, n_hidden=32), 20)
+    assert model.predict()["predicted_age"].corr(ages) > 0.7
+    assert len(model.predict_donors()) == 24
+    assert [result["signal"] for result in model.evaluate(baselines=False).targets.values()] == [True, True]
+    assert set(model.rank_genes(max_cells=30)["contrast"]) == {"per unit of age", "late vs early", "middle vs early"}
+
+
+def test_antibodies_and_labels_come_from_any_modality(simulate, tmp_path):
+    rna = simulate(effect=0, composition_shift=0)
+    rates = np.full((rna.n_obs, 8), 50.0)
+    rates[:, 0] = rna.obs["age"] * 2
+    protein = ad.AnnData(
+        np.random.default_rng(0).poisson(rates), obs=rna.obs[["age"]], var=pd.DataFrame(index=list("abcdefgh"))
+    )
+    del rna.obs["age"]
+    data = mudata.MuData({"rna": rna, "prot": protein})
+    StrastiveVI.setup_mudata(data, "prot:age", "cell_type", donor_key="donor", protein_modality="prot")
+    model = fit(StrastiveVI(data, n_hidden=32), 15)
+    assert model.evaluate(baselines=False).targets["prot:age"]["signal"]
+    assert model.rank_genes(max_cells=50).loc[0, "gene"] == "protein:a"
+    decoded = model.get_normalized_expression(gene_list=["protein:a"])["protein:a"]
+    assert decoded.corr(protein.obs["age"]) > 0.7
+    model.save(tmp_path, save_anndata=True)
+    pd.testing.assert_frame_equal(StrastiveVI.load(tmp_path).predict_donors(), model.predict_donors())
+    with pytest.raises(InputError, match="needs antibody counts"):
+        model.predict(rna)
+
+
+def test_a_graph_target_finds_a_spatial_gradient(simulate, build):
+    cells = simulate(n_donors=2, cells_per_donor=600, effect=0, composition_shift=0)
+    rng = np.random.default_rng(0)
+    cells.obsm["spatial"] = rng.random((cells.n_obs, 2))
+    counts = cells.X.toarray()
+    counts[:, -6:] = rng.poisson(20 * np.repeat(cells.obsm["spatial"], 3, axis=1) ** 2)
+    cells.X = sparse.csr_matrix(counts)
+    ub.tl.spatial_graph(cells, "donor")
+    with pytest.raises(InputError, match="spatial_blocks"):
+        build(cells, "neighbours")
+    ub.tl.spatial_blocks(cells, "donor")
+    model = fit(build(cells, "neighbours", split_key="split"), 25)
+    result = model.evaluate().targets["neighbours"]
+    assert result["signal"]
+    assert result["scores"]["model"]["cells"]["auc"] > max(0.75, result["scores"]["pca"]["cells"]["auc"])
+    assert set(model.rank_genes(max_cells=50)["gene"][:4]) <= set(cells.var_names[-6:])
+
+
+def test_a_graph_can_be_a_background(cells, build):
+    cells.obsp["clones"] = sparse.eye(cells.n_obs, k=1, format="csr")
+    model = fit(build(cells, "age", ["cell_type", "clones"]))
+    assert 0 < model.history["head_clones_train"].iloc[-1, 0] < 10
+    assert model.evaluate().probes.query("covariate == 'clones'")["value"].between(0.3, 0.7).all()
+
+
+def test_counts_normalised_in_place_are_noticed(cells, build):
+    cells.X = cells.X.astype(np.float32)
+    model = fit(build(cells), 1)
+    np.log1p(cells.X.data, out=cells.X.data)
+    with pytest.raises(InputError, match="changed in place"):
+        model.predict()
+
+
+def test_repeated_cell_names_change_nothing(cells, build):
+    expected = fit(build(cells), 1).predict_donors()
+    cells = cells.copy()
+    cells.obs_names = [f"barcode_{i % 50}" for i in range(cells.n_obs)]
+    model = fit(build(cells), 1)
+    pd.testing.assert_frame_equal(model.predict_donors(), expected)
+    assert model.evaluate().targets["age"]["n_donors"] == 6
+    assert len(model.rank_genes(max_cells=10)) == 5 * cells.n_vars
