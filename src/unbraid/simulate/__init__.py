@@ -1,5 +1,6 @@
 """Seeded data with a known answer, for the demo and the tests."""
 
 from unbraid.simulate._atlas import atlas
+from unbraid.simulate._cohort import cohort
 
-__all__ = ["atlas"]
+__all__ = ["atlas", "cohort"]

@@ -1,0 +1,199 @@
+"""From a sample sheet to the matrices of a study design."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from unbraid._core._checks import InputError, examples, require_column
+from unbraid.pp._pseudobulk import as_labels
+
+MIN_SUBJECTS = 2
+_SHEET = "the sample sheet"
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a sample's condition becomes a row of effects. A row of zeros is the reference's state."""
+
+    condition_key: str | None = None
+    control: str | None = None
+    levels: list[str] = field(default_factory=list)
+    """The levels that are compared with the control; for an ordered trend, all levels in order."""
+    span: list[float] | None = None
+    """For a trend: the values that are coded as 0 and as 1."""
+    interaction_key: str | None = None
+    modifiers: list[str] = field(default_factory=list)
+    """The levels of the interacting column. Main effects hold in the first."""
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each effect."""
+        main = self.levels if self.span is None else [str(self.condition_key)]
+        return main + [f"{name} x {modifier}" for modifier in self.modifiers[1:] for name in main]
+
+    @property
+    def unit(self) -> float:
+        """The change in the condition that a coded effect stands for."""
+        return 1.0 if self.span is None else self.span[1] - self.span[0]
+
+    def encode(self, sheet: pd.DataFrame) -> np.ndarray:
+        """Return samples by effects, with a row of NaN where the condition is missing or not modelled."""
+        if self.condition_key is None:
+            return np.zeros((len(sheet), 0))
+        labels = as_labels(sheet.reindex(columns=[self.condition_key]).iloc[:, 0])
+        if self.span is None:
+            effects = _indicators(labels, [str(self.control), *self.levels])
+        else:
+            values = labels.map({level: i for i, level in enumerate(self.levels)}) if self.levels else labels
+            effects = (pd.to_numeric(values, errors="coerce").to_numpy(float)[:, None] - self.span[0]) / self.unit
+        if self.interaction_key is not None:
+            modifiers = _indicators(as_labels(sheet.reindex(columns=[self.interaction_key]).iloc[:, 0]), self.modifiers)
+            effects = np.hstack([effects, *(np.where(effects == 0, 0, effects * m[:, None]) for m in modifiers.T)])
+        return np.where(np.isnan(effects).any(axis=1, keepdims=True), np.nan, effects)
+
+
+def _indicators(labels: pd.Series, levels: Sequence[str]) -> np.ndarray:
+    """Code the levels after the first, and give NaN to other labels."""
+    coded = (labels.to_numpy()[:, None] == np.array(levels[1:], object)).astype(float)
+    return np.where(labels.isin(levels).to_numpy()[:, None], coded, np.nan)
+
+
+@dataclass(frozen=True)
+class Design:
+    """The samples that enter the comparisons."""
+
+    effects: np.ndarray
+    """Samples by effects. Each cell type may respond to each in its own way."""
+    covariates: np.ndarray
+    """Samples by centred columns that move a gene alike in every type."""
+    subjects: np.ndarray
+    """An integer per sample."""
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """An intercept, the effects and the covariates."""
+        return np.column_stack([np.ones(len(self.effects)), self.effects, self.covariates])
+
+    @property
+    def units(self) -> np.ndarray:
+        """An integer per sample, shared by the samples of one subject in one condition."""
+        return np.unique(np.column_stack([self.subjects, self.effects]), axis=0, return_inverse=True)[1].ravel()
+
+    def spare_units(self) -> int:
+        """Count the degrees of freedom for noise, or give -1 if the columns cannot be told apart."""
+        means = pd.DataFrame(self.matrix).groupby(self.units).mean().to_numpy()
+        return len(means) - means.shape[1] if np.linalg.matrix_rank(means, tol=1e-6) == means.shape[1] else -1
+
+    def adjusted_for(self, columns: np.ndarray) -> Self:
+        """Add covariates."""
+        return replace(self, covariates=np.hstack([self.covariates, columns - columns.mean(axis=0)]))
+
+
+def read_coding(
+    sheet: pd.DataFrame,
+    condition_key: str | None,
+    control: str | float | None,
+    subjects: pd.Series,
+    trend: bool | Sequence[str],
+    interaction_key: str | None,
+) -> Coding:
+    """Find the effects that a sheet allows. Levels with too few subjects are named and left out."""
+    if condition_key is None:
+        if control is not None or trend or interaction_key is not None:
+            raise InputError("A control level, trend or interaction needs the column that holds the condition.")
+        return Coding()
+    labels = as_labels(require_column(sheet, condition_key, _SHEET))
+    control = None if control is None else as_labels(pd.Series([control])).iloc[0]
+    present = f"The levels of {condition_key!r} are {examples(sorted(set(labels)), 20)}."
+    _refuse_near_twins(labels, condition_key)
+    if trend:
+        coding = _read_trend(labels, condition_key, control, trend)
+    else:
+        if control is None:
+            raise InputError(f"Name the control level. {present}")
+        if control not in set(labels):
+            raise InputError(f"There are no control samples: none has the level {control!r}. {present}")
+        size = subjects.groupby(labels).nunique()
+        few = size.index[size < MIN_SUBJECTS]
+        levels = [level for level in size.index if level != control and level not in few]
+        if control in few or not levels:
+            raise InputError(
+                f"A comparison needs {MIN_SUBJECTS} subjects or more in the control and in another level, "
+                f"but {condition_key!r} has {size.to_dict()}. For a dose, time or age, ask for a trend."
+            )
+        if len(few):
+            warnings.warn(
+                f"Left out of the comparisons, with under {MIN_SUBJECTS} subjects: {examples(few, 20)}.", stacklevel=4
+            )
+        coding = Coding(condition_key, control, levels)
+    if interaction_key is None:
+        return coding
+    modifiers = sorted(set(as_labels(require_column(sheet, interaction_key, _SHEET))))
+    if len(modifiers) < 2:
+        raise InputError(f"{interaction_key!r} has one level, so nothing can interact with it.")
+    return replace(coding, interaction_key=interaction_key, modifiers=modifiers)
+
+
+def _refuse_near_twins(labels: pd.Series, key: str) -> None:
+    """Refuse 'Control' beside 'control', which would silently split a group."""
+    levels = pd.Series(sorted(set(labels)))
+    twins = levels[levels.str.casefold().duplicated(keep=False)]
+    if len(twins):
+        raise InputError(f"Levels of {key!r} differ only in letter case: {examples(twins, 6)}. Spell each one way.")
+
+
+def _read_trend(labels: pd.Series, key: str, control: str | None, trend: bool | Sequence[str]) -> Coding:
+    order = [] if isinstance(trend, bool) else list(as_labels(pd.Series(list(trend))))
+    steps = {level: i for i, level in enumerate(order)}
+    values = pd.to_numeric(labels.map(steps) if order else labels, errors="coerce")
+    if values.isna().any():
+        raise InputError(
+            f"A trend needs numbers, or all levels in order, but {key!r} has {examples(set(labels[values.isna()]))}."
+        )
+    if control is not None and control not in set(labels):
+        raise InputError(f"No sample has {key!r} at the control value {control!r}.")
+    if values.nunique() < 2:
+        raise InputError(f"{key!r} is the same in every sample, so it has no trend.")
+    control = labels[values.idxmin()] if control is None else control
+    start = float(values[labels == control].iloc[0])
+    return Coding(key, control, order, [start, start + float((values - start).abs().max())])
+
+
+def read_design(
+    sheet: pd.DataFrame, coding: Coding, subjects: pd.Series, categorical: Sequence[str], continuous: Sequence[str]
+) -> Design:
+    """Build the design of the samples in `sheet`, and refuse one whose effects cannot be estimated."""
+    design = Design(coding.encode(sheet), np.zeros((len(sheet), 0)), pd.factorize(subjects, sort=True)[0])
+    done = [repr(coding.condition_key)] if coding.condition_key else []
+    modifier = [coding.interaction_key] if coding.interaction_key else []
+    for key in dict.fromkeys([*modifier, *categorical, *continuous]):
+        column = require_column(sheet, key, _SHEET)
+        if column.nunique() < 2:
+            continue
+        if key in continuous:
+            values = pd.to_numeric(as_labels(column), errors="coerce")
+            if not np.isfinite(values).all():
+                raise InputError(
+                    f"Covariate {key!r} must be numbers, but has {examples(column[~np.isfinite(values)])}."
+                )
+            design = design.adjusted_for((values / values.std()).to_numpy()[:, None])
+        else:
+            _refuse_near_twins(as_labels(column), key)
+            design = design.adjusted_for(pd.get_dummies(as_labels(column), drop_first=True).to_numpy(float))
+        if design.spare_units() < 0:
+            raise InputError(
+                f"The design is confounded: the effect of {key!r} cannot be told from that of "
+                f"{' and '.join(done) or 'the subjects'}, because one follows from the other in these samples. "
+                f"Leave {key!r} out, and read the result as the effect of both."
+            )
+        done.append(repr(key))
+    if coding.names and design.spare_units() < 2:
+        raise InputError(
+            f"{design.units.max() + 1} independent samples are too few to estimate noise beside "
+            f"{design.matrix.shape[1]} terms of the design. Add samples, or adjust for less."
+        )
+    return design

@@ -1,0 +1,211 @@
+"""Run the refinement on a study, write it into the mixture decoder, and gather the tables."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from unbraid._core._checks import InputError, examples
+from unbraid.buddi import _tables
+from unbraid.buddi._cohort import Cohort, Noise, strongest, tensor
+from unbraid.buddi._decoders import MixtureDecoder
+from unbraid.buddi._design import Design
+from unbraid.buddi._gene_fit import GeneFit
+from unbraid.buddi._hidden import Hidden, find_hidden
+from unbraid.buddi._refine import Answer, Reference, Solution, solve_genes, solve_shares
+from unbraid.buddi._shares import uncorrected
+from unbraid.buddi._study import Study
+from unbraid.pp import _keys
+from unbraid.pp._genes import find_markers, usable_genes
+from unbraid.pp._units import per_million
+
+_MIN_MARKERS = 10
+_GENES_FOR_BULK_PRIOR = 2000
+_GENES_FOR_HIDDEN = 6000
+_NO_READS = -30.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A study in the terms of the refinement."""
+
+    everything: Cohort
+    """Every bulk gene, in the compared samples."""
+    modelled: Tensor
+    """Flags the genes that have reads and that the reference measured."""
+    reference: Reference
+    measured: Tensor
+
+    @property
+    def cohort(self) -> Cohort:
+        """The modelled genes."""
+        return self.everything.genes(self.modelled)
+
+
+def pose(study: Study) -> Problem:
+    """Choose the genes and markers of a study."""
+    vocabulary, profiles = study.vocabulary, study.profiles
+    cpm = per_million(study.expression[study.is_bulk][study.compared]).T
+    modelled = study.var["measured"].to_numpy() & cpm.any(axis=1)
+    usable = usable_genes(study.var, profiles) & modelled & (cpm.mean(axis=1) > max(1, 2 * vocabulary.pseudocount))
+    markers = find_markers(profiles, usable)
+    if markers.sum() < max(_MIN_MARKERS, 2 * len(vocabulary.cell_types)):
+        raise InputError(
+            f"Only {markers.sum()} genes are well expressed in both the bulk and the reference, too few to tell "
+            f"{len(vocabulary.cell_types)} cell types apart. Check that both hold all their genes and reads."
+        )
+    flags = [torch.from_numpy(flag[modelled]) for flag in (markers, usable, study.var["technical"].to_numpy())]
+    return Problem(
+        Cohort(tensor(cpm), vocabulary.pseudocount, study.design),
+        torch.from_numpy(modelled),
+        Reference(
+            tensor(profiles.cpm[modelled]), tensor(profiles.variance[modelled]), tensor(vocabulary.cell_sizes), *flags
+        ),
+        tensor(study.proportions[study.is_bulk][study.compared]),
+    )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A solved problem."""
+
+    problem: Problem
+    solution: Solution
+    fit: GeneFit
+    """Holds the posterior mean responses."""
+    answers: list[Answer]
+
+    @classmethod
+    def solve(cls, problem: Problem, guess: Tensor) -> "Estimate":
+        """Refine the predictor's `guess` at the shares of RNA, and then every gene."""
+        cohort = problem.cohort
+        # Half of the start is even, so that a type that the predictor missed can still grow.
+        solution = solve_shares(cohort, problem.reference, (guess + 1 / guess.shape[1]) / 2, problem.measured)
+        effects = range(cohort.effects.shape[1])
+        fit, answers = solve_genes(
+            cohort, solution.weights, solution.shares, solution.cpm, solution.prior_variance, effects
+        )
+        if answers:
+            fit = replace(fit, response=torch.stack([answer.posterior.mean for answer in answers], 1))
+        return cls(problem, solution, fit, answers)
+
+    def residuals(self) -> Tensor:
+        """Return what the shares, the responses and the covariates leave, genes by samples: the slack's part."""
+        cohort = self.problem.cohort
+        left = cohort.log - (self.fit.expected(self.solution.shares, cohort.effects) + cohort.pseudocount).log()
+        solve = Noise(cohort.design, self.solution.weights).coefficients()
+        return left - left @ solve.T @ tensor(cohort.design.matrix).T
+
+    def hidden(self, classes: np.ndarray) -> list[Hidden]:
+        """Search the well-expressed genes for hidden groups within the samples' `classes`."""
+        cohort = self.problem.cohort
+        genes = strongest(cohort.cpm.mean(1), _GENES_FOR_HIDDEN)
+        return find_hidden(self.residuals()[genes].numpy(), classes, cohort.design.units)
+
+    def adjusted_for(self, hidden: list[Hidden]) -> "Estimate":
+        """Solve again with the hidden groups as covariates."""
+        everything, design = self.problem.everything, self.problem.everything.design
+        for finding in hidden:
+            extended = design.adjusted_for(finding.members[:, None].astype(float))
+            design = extended if extended.spare_units() >= 2 else design
+        guess = torch.nn.functional.normalize(self.solution.shares[:, : len(self.problem.reference.sizes)], p=1)
+        return Estimate.solve(replace(self.problem, everything=replace(everything, design=design)), guess)
+
+    @torch.no_grad()
+    def write(self, decoder: MixtureDecoder, codes: Tensor) -> None:
+        """Put the fit in the decoder. `codes` are the samples' offset codes, already orthogonal to the design."""
+        cohort, fit, shares = self.problem.cohort, self.fit, self.solution.shares
+        modelled, n_types = self.problem.modelled, shares.shape[1]
+        decoder.platform.fill_(_NO_READS)[modelled] = fit.platform
+        decoder.log_profile[modelled, :n_types] = fit.reference.log() + fit.correction
+        decoder.response.zero_()[modelled, :, :n_types] = fit.response
+        residuals = self.residuals()
+        ridge = codes.T @ codes + (1e-3 * codes.square().sum() / codes.shape[1] + 1e-6) * torch.eye(codes.shape[1])
+        decoder.loadings.zero_()[modelled] = torch.linalg.solve(ridge, codes.T @ residuals.T).T
+
+        markers = modelled.nonzero()[self.solution.markers, 0]
+        own, part = (
+            uncorrected(fit.genes(self.solution.markers), len(self.problem.reference.sizes)),
+            cohort.genes(self.solution.markers),
+        )
+        expected = own.expected(shares, cohort.effects)
+        rescale = part.cpm.mean(1, keepdim=True) / expected.mean(1, keepdim=True)
+        variance = (part.log - (expected * rescale + cohort.pseudocount).log()).square().mean(1)
+        n_samples = len(shares)
+        # A few samples fit their own platform term, and so understate the noise.
+        floor = 0.02 / n_samples + 0.2 * cohort.pseudocount / part.log.mean(1).exp()
+        decoder.markers.zero_()[markers] = True
+        decoder.marker_profile.zero_()[markers, :n_types] = own.profile * rescale
+        decoder.marker_variance[markers] = (n_samples * variance + 4 * variance.median()) / (n_samples + 4) + floor
+
+    def contrasts(self, study: Study) -> list[tuple[str, Design, int]]:
+        """List each contrast's name, design and effect: those of the design, and then the named ones."""
+        design, coding = self.problem.everything.design, study.vocabulary.coding
+        listed = [(name, design, effect) for effect, name in enumerate(coding.names)]
+        for level, baseline in study.contrasts:
+            # The baseline level becomes the row of zeros, and the control takes its column.
+            effects = design.effects.copy()
+            effects[:, coding.levels.index(baseline)] = 1 - design.effects.sum(axis=1)
+            listed.append((f"{level} vs {baseline}", replace(design, effects=effects), coding.levels.index(level)))
+        return listed
+
+    def tables(self, study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return the responses and the responders of all contrasts."""
+        vocabulary, solution = study.vocabulary, self.solution
+        types = [*vocabulary.cell_types, _keys.UNKNOWN][: solution.shares.shape[1]]
+        genes = vocabulary.genes.index[self.problem.modelled.numpy()]
+        # The unknown is listed for the genes that are mostly its own.
+        parts = torch.nn.functional.normalize(self.fit.profile * solution.shares.mean(0), p=1)
+        wanted = (parts > 0.5) | (torch.arange(len(types)) < len(vocabulary.cell_types))
+        answers = self.answers + [self._named_answer(study, *pair) for pair in study.contrasts]
+        responses, responders = [], []
+        for (name, design, effect), answer in zip(self.contrasts(study), answers, strict=True):
+            rows = [
+                _tables.posterior_rows(answer.posterior, genes, types, wanted),
+                *self._unassigned(study, design, effect),
+            ]
+            responses.append(_tables.contrast_table(name, rows, vocabulary.coding.unit))
+            responders.append(_tables.responder_table(name, answer.verdicts, types))
+        return _tables.stack(responses, _tables.RESPONSE_COLUMNS), _tables.stack(responders, _tables.RESPONDER_COLUMNS)
+
+    def _named_answer(self, study: Study, level: str, baseline: str) -> Answer:
+        """Compare two levels, starting from the baseline level's fitted profiles."""
+        _, design, effect = next(entry for entry in self.contrasts(study) if entry[0] == f"{level} vs {baseline}")
+        solution, posterior = self.solution, self.answers[study.vocabulary.coding.levels.index(baseline)].posterior
+        cpm, variance = solution.cpm * posterior.mean.exp(), solution.prior_variance + posterior.variance
+        cohort = replace(self.problem.cohort, design=design)
+        return solve_genes(cohort, solution.weights, solution.shares, cpm, variance, [effect])[1][0]
+
+    def _unassigned(self, study: Study, design: Design, effect: int) -> list[pd.DataFrame]:
+        """Give the genes that the reference never measured their bulk effect: the same model, with one type."""
+        everything, modelled = replace(self.problem.everything, design=design), self.problem.modelled
+        orphans = everything.cpm.any(1) & ~modelled
+        if not orphans.any():
+            return []
+        typical = strongest(everything.cpm.amin(1) * modelled + 1e-6 * modelled, _GENES_FOR_BULK_PRIOR)
+        logs = everything.log[typical]
+        scale = (logs - logs.mean(1, keepdim=True)).median(0).values.exp()[:, None]
+        cohort = everything.genes(orphans | typical)
+        level = cohort.cpm.mean(1, keepdim=True)
+        (answer,) = solve_genes(cohort, self.solution.weights, scale, level, torch.ones_like(level), [effect])[1]
+        genes = study.vocabulary.genes.index[(orphans | typical).numpy()]
+        return [_tables.posterior_rows(answer.posterior, genes, [_keys.UNASSIGNED], orphans[orphans | typical, None])]
+
+
+def hidden_table(hidden: list[Hidden], samples: pd.Index, *, adjusted: bool) -> pd.DataFrame:
+    """Lay out hidden groups, a row per sample in each, and warn of those that were left alone."""
+    rows = []
+    for number, finding in enumerate(hidden, 1):
+        names = samples[finding.members]
+        rows += [(f"hidden_{number}", name, finding.n_genes, finding.variance_share, adjusted) for name in names]
+        if not adjusted:
+            warnings.warn(
+                f"Samples {examples(names, 8)} differ from the others of their condition in {finding.n_genes} genes, "
+                "and no column says why. If they are a batch, adjust for it (`--adjust-hidden`, or "
+                "`train(adjust_hidden=True)`).",
+                stacklevel=2,
+            )
+    return pd.DataFrame(rows, columns=["group", "sample", "n_genes", "variance_share", "adjusted"])

@@ -1,0 +1,179 @@
+"""Each gene's posterior response in each cell type, for one effect."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unbraid.buddi._cohort import Cohort, Noise, strongest
+from unbraid.buddi._evidence import SCALES, Evidence, Patterns, Quadratic, Scores, join, log_likelihood
+from unbraid.buddi._gene_fit import GeneFit
+from unbraid.buddi._prior import Tilt, candidate_patterns, fit_shape, fit_tilt, fit_weights, pattern_costs
+from unbraid.buddi._verdicts import Components, Verdicts, decide, rotation_test
+
+_MAX_DF = 30.0
+_SITS_OUT = 0.45
+"""The prior chance that a type takes no part in a gene's shared response. It weighs on q and the intervals."""
+_COST_OF_UNPROVEN_TYPE = 0.2
+_ALWAYS = 0
+_MAX_KEPT = 100
+_PER_GENE = 24
+_GENES_FOR_SHAPE = 2000
+
+
+class Posterior(NamedTuple):
+    """Genes by types, in natural-log units."""
+
+    mean: Tensor
+    variance: Tensor
+    false_sign: Tensor
+    """The chance that the effect is zero, or opposite in sign to the mean."""
+    lower: Tensor
+    upper: Tensor
+
+
+@dataclass(frozen=True)
+class Prior:
+    """A mixture of patterns and then shared components."""
+
+    patterns: Patterns
+    root: Tensor
+    log_weights: Tensor
+    tilt: Tilt
+
+
+class Response:
+    """Learns the prior on some genes, then applies it to all."""
+
+    def __init__(self, cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor, effect: int) -> None:
+        self.cohort, self.noise, self.fit, self.shares, self.effect = cohort, noise, fit, shares, effect
+        self.row_variance = fit.noise.median(0).values
+        # Each row counts by what it tells of this effect.
+        told = torch.linalg.pinv(noise.matrix * self.row_variance.rsqrt()[:, None])[1 + effect].square()
+        self.df = min(float(told @ df / told.sum()), _MAX_DF)
+        self.parts = torch.nn.functional.normalize(fit.profile * shares.mean(0), p=1)
+        usual = torch.nn.functional.normalize(shares.mean(0), p=1, dim=0)
+        specificity = torch.xlogy(self.parts, self.parts / usual).sum(1)
+        self.traits = torch.stack([cohort.log.mean(1), (fit.noise @ told).log(), (specificity + 0.05).log()], 1)
+
+    def _chunks(self, genes: Tensor) -> Iterator[tuple[Tensor, Evidence]]:
+        n_samples, n_types = self.shares.shape
+        fit = self.fit.genes(genes)
+        for rows in fit.chunks(n_types * max(_MAX_KEPT, 4 * n_samples * self.cohort.effects.shape[1])):
+            yield (
+                genes[rows],
+                Evidence(self.cohort.genes(genes[rows]), self.noise, fit.genes(rows), self.shares, self.effect),
+            )
+
+    def learn(self, informative: Tensor) -> tuple[Prior, Verdicts]:
+        """Decide who responded, and fit the prior, on the flagged genes."""
+        genes = informative.nonzero()[:, 0]
+        patterns, traits = candidate_patterns(self.fit.profile[genes]), self.traits[genes]
+        n_patterns, n_types = patterns.types.shape
+        scored, quadratics = zip(*((e.score(patterns), e.quadratic) for _, e in self._chunks(genes)), strict=True)
+        quadratic = Quadratic(*_stack(quadratics))
+        sample = slice(None, None, -(-len(genes) // _GENES_FOR_SHAPE))
+        root = fit_shape(Quadratic(*(part[sample] for part in quadratic)), traits[sample], self.df)
+
+        scores = join(Scores(*_stack(scored)), quadratic.shared(root))
+        best = scores.distance.amin(1, keepdim=True)
+        logs = log_likelihood(scores, best, self.df)
+        top = logs.amax(1, keepdim=True)
+
+        def components(log_likelihoods: Tensor, moves: Tensor, size: Tensor) -> Components:
+            likelihood = (log_likelihoods - top - pattern_costs(moves.float())).clamp(-40, 40).exp()
+            return Components(likelihood, moves, moves & (size > math.log(2)))
+
+        def shared_without(silent: Tensor) -> Components:
+            still = log_likelihood(quadratic.shared(root * ~silent[:, None]), best, self.df)
+            return components(still, ~silent.expand(len(SCALES), -1), SCALES[:, None] * root.norm(dim=1))
+
+        nobody = torch.zeros(n_types, dtype=torch.bool)
+        offered = components(logs[:, :n_patterns], patterns.types > 0, patterns.effect.abs()[:, None])
+        offered += shared_without(nobody)
+        verdicts = decide(offered, shared_without, self._rotation_test(genes))
+
+        # Real responses are mostly shared, and patterns overfit them. So patterns are used only once a type
+        # is shown to be silent; and where few types respond, the shared components, being linearised, are not.
+        allowed = torch.ones(len(offered.moves), dtype=torch.bool)
+        if not verdicts.no.any():
+            allowed[1:n_patterns] = _ALWAYS > 0
+            logs[:, 1:n_patterns] -= _ALWAYS
+        else:
+            allowed[n_patterns:] = verdicts.yes.sum() > 2
+            root = root * ~verdicts.no[:, None]
+            logs[:, n_patterns:] = log_likelihood(quadratic.shared(root), best, self.df)
+            logs[:, :n_patterns] -= _COST_OF_UNPROVEN_TYPE * patterns.types @ (~verdicts.yes).float()
+        # Each member of a group gets its turn at explaining the response, which widens all their intervals.
+        silent = [nobody] + [_flags(group, n_types) & ~_flags([k], n_types) for group in verdicts.groups for k in group]
+        start = offered.start(torch.stack(silent)) * allowed[:, None]
+        weights = fit_weights((logs - top).clamp(-40, 40).exp(), start[:, (start > 0).sum(0) > 1])[0].mean(1)
+
+        kept = strongest(weights * (weights > 2e-5), _MAX_KEPT)
+        kept[0] = kept[n_patterns:] = True
+        log_weights, tilt = fit_tilt(logs[:, kept], weights[kept] + 1e-20, traits)
+        return Prior(patterns[kept[:n_patterns]], root, log_weights, tilt), verdicts
+
+    def _rotation_test(self, genes: Tensor) -> Tensor:
+        """Test each type on the genes whose reads are mostly its own."""
+        cohort = self.cohort.genes(genes)
+        residuals = cohort.log - (self.fit.profile[genes] @ self.shares.T + cohort.pseudocount).log()
+        free, column = self.noise.contrast(self.effect, self.row_variance)
+        return rotation_test(residuals @ free.T, column, cohort.log.mean(1), self.parts[genes] ** 2)
+
+    def posterior(self, prior: Prior, responds: Tensor | None = None) -> Posterior:
+        """Apply the prior to every gene.
+
+        `responds` holds the chance that each type responds at all; without it, only the moments are computed.
+        """
+        pieces = [self._posterior(prior, responds, *chunk) for chunk in self._chunks(torch.arange(len(self.parts)))]
+        return Posterior(*_stack(pieces))
+
+    def _posterior(self, prior: Prior, responds: Tensor | None, genes: Tensor, evidence: Evidence) -> Posterior:
+        scores = join(evidence.score(prior.patterns, moments=True), evidence.quadratic.shared(prior.root, moments=True))
+        best = scores.distance.amin(1, keepdim=True)
+        logs = log_likelihood(scores, best, self.df)
+        weights = (logs + prior.tilt(prior.log_weights, self.traits[genes])).softmax(1)
+        variances = scores.variance.clamp(min=0) * (self.df + 2) / self.df
+        mean = (weights[..., None] * scores.mean).sum(1)
+        variance = (weights[..., None] * (variances + (scores.mean - mean[:, None]).square())).sum(1)
+        if responds is None:
+            return Posterior(mean, variance, *torch.empty(3, len(mean), 0))
+
+        # What is not on a moving component is a point mass at zero.
+        moving = weights[..., None] * (variances > 0) * responds
+        shared = slice(-len(SCALES), None)
+        for k, silent in enumerate(torch.eye(len(responds)) if len(responds) > 1 else ()):
+            without = log_likelihood(evidence.quadratic.shared(prior.root * (1 - silent)[:, None]), best, self.df)
+            moving[:, shared, k] *= (logs[:, shared] - without - torch.logit(torch.tensor(_SITS_OUT))).sigmoid()
+        moving, top = moving.topk(min(_PER_GENE, moving.shape[1]), dim=1)
+        centres, spreads = scores.mean.gather(1, top), variances.gather(1, top).sqrt().clamp(min=1e-6)
+        right_sign = (moving * torch.special.ndtr(mean.sign()[:, None] * centres / spreads)).sum(1)
+        lower, upper = -_quantile(moving, -centres, spreads), _quantile(moving, centres, spreads)
+        return Posterior(mean, variance, (1 - right_sign).clamp(0, 1), lower.minimum(mean), upper.maximum(mean))
+
+
+def _stack(chunks: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
+    return [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+
+
+def _flags(types: list[int], n_types: int) -> Tensor:
+    return torch.isin(torch.arange(n_types), torch.tensor(types))
+
+
+def _quantile(weights: Tensor, centres: Tensor, spreads: Tensor, tail: float = 0.05) -> Tensor:
+    """Return the upper quantile of Gaussian mixtures (along axis 1) whose missing weight sits at zero."""
+    at_zero = 1 - weights.sum(1)
+
+    def above(point: Tensor) -> Tensor:
+        return (weights * torch.special.ndtr((centres - point[:, None]) / spreads)).sum(1) + at_zero * (point < 0)
+
+    point, step = torch.zeros_like(at_zero), 8.0
+    positive = above(point)
+    for _ in range(14):
+        point += torch.where(above(point) > tail, step, -step)
+        step /= 2
+    return torch.where((positive <= tail) & (positive + at_zero > tail), 0, point)

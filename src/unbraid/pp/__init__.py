@@ -1,0 +1,8 @@
+"""From bulk samples and a reference to the one AnnData that BuDDI trains on."""
+
+from unbraid.pp._combine import combine
+from unbraid.pp._genes import select_genes
+from unbraid.pp._pseudobulk import pseudobulk
+from unbraid.pp._scaling import scale
+
+__all__ = ["combine", "pseudobulk", "scale", "select_genes"]

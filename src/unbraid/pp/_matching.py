@@ -1,0 +1,66 @@
+"""Match the genes of a bulk table to those of a reference."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from unbraid._core._checks import InputError, examples
+
+MIN_SHARED_GENES = 50
+MIN_SHARED_FRACTION = 0.2
+
+
+def without_version(names: pd.Index) -> pd.Index:
+    """Drop the version from Ensembl IDs. Dots in symbols, as in RP11-34P13.7, stay."""
+    return names.astype(str).str.replace(r"^(ENS[A-Z]*G\d+)\.\d+$", r"\1", regex=True)
+
+
+def sum_duplicate_genes(adata: AnnData) -> AnnData:
+    """Return `adata` with the columns that share a name summed, in order of first appearance."""
+    codes, names = pd.factorize(adata.var_names)
+    if len(names) == adata.n_vars:
+        return adata
+    merge = sparse.csr_matrix((np.ones(adata.n_vars, np.float32), (np.arange(adata.n_vars), codes)))
+    return AnnData(adata.X @ merge, adata.obs, adata.var[~adata.var_names.duplicated()])
+
+
+def locate(names: pd.Index, among: pd.Index) -> np.ndarray:
+    """Return the position of each name, or -1, whatever the versions of Ensembl IDs."""
+    positions = pd.Series(np.arange(len(among)), without_version(among))
+    return positions[~positions.index.duplicated()].reindex(without_version(names), fill_value=-1).to_numpy()
+
+
+def match_genes(bulk: AnnData, reference: AnnData, gene_table: pd.Series | None = None) -> np.ndarray:
+    """Return the reference's column for each bulk gene, or -1.
+
+    Names are tried first, then `gene_table` in either direction, then the columns of the reference's `var`.
+    Where several bulk genes reach one reference gene, the first route, then the most reads, wins.
+    """
+    routes = [locate(bulk.var_names, reference.var_names)]
+    if gene_table is not None:
+        sides = pd.Index(gene_table.index), pd.Index(gene_table)
+        for source, target in (sides, sides[::-1]):
+            rows = locate(bulk.var_names, source)
+            routes.append(np.where(rows >= 0, locate(target, reference.var_names)[rows], -1))
+    names = reference.var.select_dtypes(exclude=["number", "bool"])
+    routes += [locate(bulk.var_names, pd.Index(column)) for _, column in names.items()]
+
+    by_reads = np.argsort(-np.asarray(bulk.X.sum(axis=0)).ravel(), kind="stable")
+    columns = np.full(bulk.n_vars, -1)
+    for route in routes:
+        free = by_reads[(columns[by_reads] < 0) & (route[by_reads] >= 0) & ~np.isin(route[by_reads], columns)]
+        free = free[~pd.Index(route[free]).duplicated()]
+        columns[free] = route[free]
+
+    shared = int((columns >= 0).sum())
+    if shared < max(MIN_SHARED_GENES, MIN_SHARED_FRACTION * min(bulk.n_vars, reference.n_vars)):
+        if bulk.obs_names.isin(reference.var_names).sum() > max(shared, bulk.n_obs / 10):
+            raise InputError("The bulk is transposed: its sample names match the reference's genes. Swap its axes.")
+        raise InputError(
+            f"The bulk and the reference share only {shared} genes, of {bulk.n_vars} and {reference.n_vars}. "
+            f"The bulk has {examples(bulk.var_names)} and the reference {examples(reference.var_names)}. "
+            "Check that both are of one species and use the same identifiers, or give a table that joins them "
+            "(`--gene-table`, or `gene_table=` in Python)."
+        )
+    return columns

@@ -1,0 +1,72 @@
+"""Each cell type's expression profile in a reference, with its sampling error."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from unbraid.pp import _keys
+from unbraid.pp._units import row_totals
+
+_PRIOR_COUNT = 0.5
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """Arrays of genes by cell types."""
+
+    cpm: np.ndarray
+    """Reads per million of the type's RNA. Never zero: low counts lean on the gene's mean over types."""
+    variance: np.ndarray
+    """The sampling variance of `log(cpm)`."""
+    counts: np.ndarray
+    """The reads behind each value."""
+
+
+def sum_by_group(cells: sparse.csr_matrix, labels: pd.DataFrame) -> tuple[pd.DataFrame, sparse.csr_matrix, np.ndarray]:
+    """Sum cells by `donor`, `condition` and `cell_type`.
+
+    Returns the groups, their reads (genes by groups), and the scatter of cells about the rate of their
+    type, which is the sampling variance of the type's reads (genes by pairs of condition and type, sorted).
+    """
+
+    def membership(keys: list[str]) -> sparse.csr_matrix:
+        codes = labels.groupby(keys).ngroup().to_numpy()
+        return sparse.csr_matrix((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+
+    depth = row_totals(cells)
+    member = membership(["condition", "cell_type"])
+    rate = (member @ cells).toarray() / (member @ depth)[:, None]
+    scatter = (
+        (member @ cells.power(2, dtype=np.float64)).toarray()
+        - 2 * rate * (member @ sparse.diags(depth) @ cells).toarray()
+        + rate**2 * (member @ depth**2)[:, None]
+    )
+    size = row_totals(member)
+    scatter *= (size / np.maximum(size - 1, 1))[:, None]
+    keys = ["donor", "condition", "cell_type"]
+    groups = labels.groupby(keys).size().rename("n_cells").reset_index()
+    return groups, (membership(keys) @ cells).T.tocsr().astype(np.float32), scatter.T.astype(np.float32)
+
+
+def reference_profiles(adata: AnnData, condition: str | None = None) -> Profiles:
+    """Pool the donors that `combine` kept, for the reference cells of one condition or of all."""
+    settings = adata.uns[_keys.SETTINGS]
+    groups = settings["reference_groups"].astype({"condition": str, "cell_type": str})
+    pairs = groups[["condition", "cell_type"]].drop_duplicates().sort_values(["condition", "cell_type"])
+
+    def pool(table: pd.DataFrame) -> np.ndarray:
+        member = table["cell_type"].to_numpy()[:, None] == np.asarray(settings["cell_types"])
+        return member * (1.0 if condition is None else (table[["condition"]] == condition).to_numpy(float))
+
+    counts = adata.varm["reference_counts"] @ pool(groups)
+    scatter = adata.varm["reference_scatter"] @ pool(pairs)
+    depth = counts.sum(axis=0)
+    mean_rate = (counts / depth).mean(axis=1, keepdims=True) + _PRIOR_COUNT / depth.sum()
+    return Profiles(
+        cpm=1e6 * (counts + _PRIOR_COUNT) / (depth + _PRIOR_COUNT / mean_rate),
+        variance=(np.maximum(scatter, counts) + _PRIOR_COUNT) / (counts + _PRIOR_COUNT) ** 2,
+        counts=counts,
+    )
