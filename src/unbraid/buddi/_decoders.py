@@ -36,11 +36,11 @@ class MixtureDecoder(nn.Module):
         self.register_buffer("marker_variance", torch.zeros(n_genes))
 
     def forward(self, shares: Tensor, effects: Tensor, bulk: Tensor, codes: Tensor, genes: Tensor) -> Tensor:
-        """Return rows by `genes`, given each row's shares of RNA, effects, degree of being bulk, and offset codes."""
-        change = (
-            (effects @ self.response[genes].permute(1, 2, 0).flatten(1)).view(*shares.shape, -1)
-            if effects.shape[1]
-            else 0
-        )
-        mixture = (shares[:, None] @ (self.log_profile[genes].T + change).exp())[:, 0]
+        """Return rows by `genes`.
+
+        `effects` is conditions by effects, and `shares` rows by conditions by types: a row's shares of RNA,
+        times the chance of each condition. Each row also has its degree of being bulk, and its offset codes.
+        """
+        profiles = (self.log_profile[genes, None] + effects @ self.response[genes]).exp()
+        mixture = shares.flatten(1) @ profiles.flatten(1).T
         return mixture * (bulk[:, None] * self.platform[genes] + codes @ self.loadings[genes].T).exp()

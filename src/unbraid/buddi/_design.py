@@ -92,6 +92,11 @@ class Design:
         """Add covariates."""
         return replace(self, covariates=np.hstack([self.covariates, columns - columns.mean(axis=0)]))
 
+    def adjusted_if_possible(self, columns: np.ndarray) -> Self:
+        """Add covariates, unless they are confounded or leave too few samples for the noise."""
+        extended = self.adjusted_for(columns)
+        return extended if extended.spare_units() >= 2 else self
+
 
 def read_coding(
     sheet: pd.DataFrame,

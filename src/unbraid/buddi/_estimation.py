@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from unbraid._core._checks import InputError, examples
 from unbraid.buddi import _tables
@@ -15,7 +16,7 @@ from unbraid.buddi._decoders import MixtureDecoder
 from unbraid.buddi._design import Design
 from unbraid.buddi._gene_fit import GeneFit
 from unbraid.buddi._hidden import Hidden, find_hidden
-from unbraid.buddi._refine import Answer, Reference, Solution, solve_genes, solve_shares
+from unbraid.buddi._refine import TURNS, Answer, Reference, Solution, solve_genes, solve_shares
 from unbraid.buddi._shares import uncorrected
 from unbraid.buddi._study import Study
 from unbraid.pp import _keys
@@ -49,7 +50,7 @@ def pose(study: Study) -> Problem:
     """Choose the genes and markers of a study."""
     vocabulary, profiles = study.vocabulary, study.profiles
     cpm = per_million(study.expression[study.is_bulk][study.compared]).T
-    modelled = study.var["measured"].to_numpy() & cpm.any(axis=1)
+    modelled = (vocabulary.genes["measured"] & vocabulary.genes["has_reads"]).to_numpy()
     usable = usable_genes(study.var, profiles) & modelled & (cpm.mean(axis=1) > max(1, 2 * vocabulary.pseudocount))
     markers = find_markers(profiles, usable)
     if markers.sum() < max(_MIN_MARKERS, 2 * len(vocabulary.cell_types)):
@@ -79,15 +80,15 @@ class Estimate:
     answers: list[Answer]
 
     @classmethod
-    def solve(cls, problem: Problem, guess: Tensor) -> "Estimate":
-        """Refine the predictor's `guess` at the shares of RNA, and then every gene."""
+    def solve(cls, problem: Problem, guess: Tensor, label: str | None) -> "Estimate":
+        """Refine the predictor's `guess` at the shares of RNA, and then every gene. `label` names a progress bar."""
         cohort = problem.cohort
-        # Half of the start is even, so that a type that the predictor missed can still grow.
-        solution = solve_shares(cohort, problem.reference, (guess + 1 / guess.shape[1]) / 2, problem.measured)
         effects = range(cohort.effects.shape[1])
-        fit, answers = solve_genes(
-            cohort, solution.weights, solution.shares, solution.cpm, solution.prior_variance, effects
-        )
+        # Half of the start is even, so that a type that the predictor missed can still grow.
+        start = (guess + 1 / guess.shape[1]) / 2
+        with tqdm(total=TURNS + 1 + len(effects), desc=label, disable=label is None) as bar:
+            solution = solve_shares(cohort, problem.reference, start, problem.measured, bar.update)
+            fit, answers = solve_genes(cohort, solution, effects, bar.update)
         if answers:
             fit = replace(fit, response=torch.stack([answer.posterior.mean for answer in answers], 1))
         return cls(problem, solution, fit, answers)
@@ -105,14 +106,13 @@ class Estimate:
         genes = strongest(cohort.cpm.mean(1), _GENES_FOR_HIDDEN)
         return find_hidden(self.residuals()[genes].numpy(), classes, cohort.design.units)
 
-    def adjusted_for(self, hidden: list[Hidden]) -> "Estimate":
+    def adjusted_for(self, hidden: list[Hidden], label: str | None) -> "Estimate":
         """Solve again with the hidden groups as covariates."""
         everything, design = self.problem.everything, self.problem.everything.design
         for finding in hidden:
-            extended = design.adjusted_for(finding.members[:, None].astype(float))
-            design = extended if extended.spare_units() >= 2 else design
+            design = design.adjusted_if_possible(finding.members[:, None].astype(float))
         guess = torch.nn.functional.normalize(self.solution.shares[:, : len(self.problem.reference.sizes)], p=1)
-        return Estimate.solve(replace(self.problem, everything=replace(everything, design=design)), guess)
+        return Estimate.solve(replace(self.problem, everything=replace(everything, design=design)), guess, label)
 
     @torch.no_grad()
     def write(self, decoder: MixtureDecoder, codes: Tensor) -> None:
@@ -177,7 +177,7 @@ class Estimate:
         solution, posterior = self.solution, self.answers[study.vocabulary.coding.levels.index(baseline)].posterior
         cpm, variance = solution.cpm * posterior.mean.exp(), solution.prior_variance + posterior.variance
         cohort = replace(self.problem.cohort, design=design)
-        return solve_genes(cohort, solution.weights, solution.shares, cpm, variance, [effect])[1][0]
+        return solve_genes(cohort, replace(solution, cpm=cpm, prior_variance=variance), [effect])[1][0]
 
     def _unassigned(self, study: Study, design: Design, effect: int) -> list[pd.DataFrame]:
         """Give the genes that the reference never measured their bulk effect: the same model, with one type."""
@@ -190,7 +190,15 @@ class Estimate:
         scale = (logs - logs.mean(1, keepdim=True)).median(0).values.exp()[:, None]
         cohort = everything.genes(orphans | typical)
         level = cohort.cpm.mean(1, keepdim=True)
-        (answer,) = solve_genes(cohort, self.solution.weights, scale, level, torch.ones_like(level), [effect])[1]
+        whole = replace(
+            self.solution,
+            shares=scale,
+            cpm=level,
+            prior_variance=level * 0 + 1,
+            twins=torch.zeros(1),
+            unknown_moves=False,
+        )
+        (answer,) = solve_genes(cohort, whole, [effect])[1]
         genes = study.vocabulary.genes.index[(orphans | typical).numpy()]
         return [_tables.posterior_rows(answer.posterior, genes, [_keys.UNASSIGNED], orphans[orphans | typical, None])]
 

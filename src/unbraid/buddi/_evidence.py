@@ -12,7 +12,6 @@ from unbraid.buddi._gene_fit import FLAT_VARIANCE, SHARED_VARIANCE, GeneFit, lin
 SCALES = torch.tensor([0.06, 0.12, 0.25, 0.5, 1.0, 2.0])
 """Standard deviations of the shared components, in natural-log units."""
 _SLACK_SD = 0.02
-_SHIFT_SD = 0.02
 _SPREAD_IN_PATTERN = 0.15
 _CACHE_ELEMENTS = 200_000
 
@@ -43,10 +42,12 @@ class Evidence:
     """What a cohort says about one effect, with all else that is uncertain integrated out.
 
     That is: the profiles, the platform term, covariates, the other effects, and errors in how each type's
-    share and the median gene move with this effect.
+    share (`shift_sd`) and the median gene move with this effect.
     """
 
-    def __init__(self, cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, effect: int) -> None:
+    def __init__(
+        self, cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, effect: int, shift_sd: Tensor
+    ) -> None:
         self.cohort, self.noise, self.fit, self.shares, self.effect = cohort, noise, fit, shares, effect
         self.column = cohort.effects[:, effect]
         self.weight = fit.noise.rsqrt()
@@ -55,7 +56,7 @@ class Evidence:
         slopes = parts * self.column[:, None]
         fixed = torch.cat([torch.ones(len(shares), 1), tensor(cohort.design.covariates)], 1) * FLAT_VARIANCE**0.5
         fixed = torch.cat([fixed, _SLACK_SD * self.column[:, None]], 1)
-        nuisance = [parts * fit.prior_variance.sqrt()[:, None], slopes * _SHIFT_SD, fixed.expand(n_genes, -1, -1)]
+        nuisance = [parts * fit.prior_variance.sqrt()[:, None], slopes * shift_sd, fixed.expand(n_genes, -1, -1)]
         # The nuisance terms were fitted; their priors are centred elsewhere.
         self.recentring = (parts * fit.correction[:, None]).sum(2)
         for other, column in enumerate(cohort.effects.T):

@@ -33,8 +33,9 @@ from unbraid.pp import _keys
 from unbraid.pp._scaling import scaling_range
 from unbraid.pp._units import per_million
 
+_TYPES_KEY = "_unbraid_cell_types"
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "mixture": {"n_hidden": 64, "n_latent": 16, "max_epochs": 15, "lr": 2e-3},
+    "mixture": {"n_hidden": 64, "n_latent": 16, "max_epochs": 10, "lr": 2e-3},
     "dense": {"n_hidden": 512, "n_latent": 64, "max_epochs": 50, "lr": 5e-4},
 }
 
@@ -141,16 +142,20 @@ class BuDDI(Outputs, SafeSaving):
         contrasts, trend = list(contrasts or ()), trend if isinstance(trend, bool) else list(trend)
         arguments = cls._get_setup_method_args(**locals())
         read_study(adata, arguments["setup_args"])
+        adata.uns[_TYPES_KEY] = adata.uns[_keys.SETTINGS]["cell_types"]
         manager = AnnDataManager(
             [
                 fields.LayerField(scvi.REGISTRY_KEYS.X_KEY, layer, is_count_data=False),
                 fields.CategoricalObsField("sample", sample_key),
                 fields.CategoricalObsField("technology", technology_key),
-                fields.ObsmField("proportions", proportions_key),
+                fields.ObsmField("proportions", proportions_key, colnames_uns_key=_TYPES_KEY),
             ],
             arguments,
         )
-        manager.register_fields(adata)
+        # A bulk sample is one row, so scvi-tools' warning about classes of few cells does not apply.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fewer than 3 cells")
+            manager.register_fields(adata)
         cls.register_manager(manager)
 
     def _study(self) -> Study:
@@ -211,7 +216,7 @@ class BuDDI(Outputs, SafeSaving):
         Parameters
         ----------
         max_epochs
-            Passes over the pseudobulks: by default 15, or 50 with the dense decoder.
+            Passes over the pseudobulks: by default 10, or 50 with the dense decoder.
         batch_size
             Rows in each supervised and each unsupervised batch.
         lr
@@ -262,15 +267,11 @@ class BuDDI(Outputs, SafeSaving):
             self._results = replace(self._results, tables={"responses": self._composed_responses()})
             return
 
-        with tqdm(total=3, desc="Refining", disable=not progress) as bar:
-            estimate = Estimate.solve(pose(study), guess)
-            bar.update()
-            conditions = study.labels["perturbation"][bulk][study.compared] * (vocabulary.coding.span is None)
-            hidden = estimate.hidden(conditions)
-            self._estimate = estimate = estimate.adjusted_for(hidden) if hidden and adjust_hidden else estimate
-            bar.update()
-            responses, responders = estimate.tables(study)
-            bar.update()
+        estimate = Estimate.solve(pose(study), guess, "Refining" if progress else None)
+        hidden = estimate.hidden(study.labels["perturbation"][bulk][study.compared] * (vocabulary.coding.span is None))
+        if hidden and adjust_hidden:
+            estimate = estimate.adjusted_for(hidden, "Adjusting" if progress else None)
+        self._estimate, (responses, responders) = estimate, estimate.tables(study)
         codes["offset"] = _offset_codes(codes, study)
         estimate.write(self.module.decoder, codes["offset"][study.compared])
         level_covariance = estimate.solution.level_covariance
@@ -356,7 +357,7 @@ class BuDDI(Outputs, SafeSaving):
         if self._estimate is None:
             study = self._study()
             guess = self.get_proportions(of="RNA").to_numpy()[study.compared, :-1]
-            self._estimate = Estimate.solve(pose(study), tensor(guess))
+            self._estimate = Estimate.solve(pose(study), tensor(guess), "Refining")
         rows = [
             rehearse(self._estimate, k, names.index(contrast), n_genes, log2fc, np.random.default_rng([seed, k]))
             for k in tqdm([types.index(name) for name in chosen], desc="Rehearsing")

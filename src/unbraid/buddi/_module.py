@@ -107,15 +107,15 @@ class BuDDIModule(BaseModuleClass):
         """Decode the selected genes: as CPM with the mixture decoder, on the paper's scale with the dense one."""
         if not self.is_mixture:
             return {"mean": self.decode_dense(proportions, codes)}
-        effects = design[:, :0]
+        shares, effects = self.rna_shares(proportions)[:, None], self.class_effects[:1]
         if "perturbation" in self.classifiers:
-            effects = codes["logits_perturbation"].softmax(1) @ self.class_effects
+            shares, effects = shares * codes["logits_perturbation"].softmax(1)[..., None], self.class_effects
         bulk = 1 - codes["logits_technology"].softmax(1)[:, 0]
         # Samples nest within conditions, so offsets that followed the design would absorb the response.
         basis = torch.column_stack([torch.ones_like(bulk), design.nan_to_num()])
         offsets = torch.cat([codes["sample"], codes[SLACK]], 1)
         offsets = offsets - basis @ (torch.linalg.pinv(basis) @ offsets)
-        mean = self.decoder(self.rna_shares(proportions), effects, bulk, offsets, self.selected)
+        mean = self.decoder(shares, effects, bulk, offsets, self.selected)
         return {"mean": 1e6 * nn.functional.normalize(mean, p=1)}
 
     def decode_dense(self, proportions: Tensor, codes: Mapping[str, Tensor]) -> Tensor:

@@ -59,7 +59,7 @@ class Outputs:
                 "and keep the perturbation space."
             )
         if name not in tables:
-            raise InputError("The dense decoder has no measure of doubt, which this needs. Use the mixture decoder.")
+            self._require_intervals()
         return tables[name].copy()
 
     def _shares(self, bulk: AnnData | None) -> dict[str, pd.DataFrame]:
@@ -72,6 +72,15 @@ class Outputs:
     def shares_of(self) -> str:
         """What proportions are by default: shares of `"cells"` or, without cell sizes, of `"RNA"`."""
         return self._vocabulary.shares_of
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether the model measures its doubt, as the mixture decoder does and the dense one does not."""
+        return self.module.is_mixture
+
+    def _require_intervals(self) -> None:
+        if not self.has_intervals:
+            raise InputError("The dense decoder has no measure of doubt, which this needs. Use the mixture decoder.")
 
     def _kind(self, of: str | None) -> str:
         if of not in (None, "RNA", self.shares_of):
@@ -105,7 +114,7 @@ class Outputs:
 
         The arguments are those of :meth:`get_proportions`.
         """
-        self._table("hidden", compares=False)
+        self._require_intervals()
         kind, shares = self._kind(of), self._shares(bulk)
         columns = {"share": kind, "lower": f"{kind}_lower", "upper": f"{kind}_upper"}
         long = pd.DataFrame({name: shares[key].stack() for name, key in columns.items()})
@@ -116,7 +125,7 @@ class Outputs:
 
         A fit is poor if its misfit is above 0.25 and 2.5 times the training median, or over 30% of it is unknown.
         """
-        self._table("hidden", compares=False)
+        self._require_intervals()
         return self._fit_table(self._shares(bulk))
 
     def _fit_table(self, shares: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -143,7 +152,7 @@ class Outputs:
         -------
         `contrast`, `cell_type`, `responded` (`yes`, `no` or `undetermined`), and `group`: the types of which one
         or more responded, where the data cannot tell which. `evidence` is the log likelihood lost by holding the
-        type still, and `p` tests its genes against the correlated noise of the samples.
+        type still.
         """
         return self._table("responders")
 
@@ -160,6 +169,17 @@ class Outputs:
         `variance_share` of the condition's slack, and whether the results are `adjusted` for the group.
         """
         return self._table("hidden", compares=False)
+
+    def get_dropped_genes(self) -> pd.DataFrame:
+        """Return each `gene` that has no response in any cell type, with the `reason`."""
+        genes = self._vocabulary.genes
+        reasons = {
+            "no reads in the bulk": ~genes["has_reads"],
+            "not in the reference, so it has only a bulk effect": ~genes["measured"],
+            "not selected for the dense decoder": ~genes["selected"] & (not self.module.is_mixture),
+        }
+        reason = np.select(list(reasons.values()), list(reasons), "")
+        return pd.DataFrame({"gene": genes.index, "reason": reason})[reason != ""].reset_index(drop=True)
 
     def get_latent_representation(self, adata: AnnData | None = None, *, space: str) -> np.ndarray:
         """Return the mean code of each row in one space.
@@ -248,10 +268,10 @@ class Outputs:
                 raise InputError("The model found no unknown cells, so it has no profile for them.")
         if module.is_mixture:
             genes = tensor(vocabulary.genes["measured"].to_numpy()).nonzero()[:, 0].to(device)
-            shares = (proportions * with_unknown(tensor(vocabulary.cell_sizes))).to(device)
+            shares = (proportions * with_unknown(tensor(vocabulary.cell_sizes)))[:, None].to(device)
             bulk, offset = torch.full((n_rows,), float(which > 0), device=device), repeated(own["offset"])
-            control = module.decoder(shares, repeated(0 * effects), bulk, 0 * offset, genes).sum(1, keepdim=True)
-            values = module.decoder(shares, repeated(effects), bulk, offset, genes) * 1e6 / control
+            control = module.decoder(shares, 0 * effects[None].to(device), bulk, 0 * offset, genes).sum(1, keepdim=True)
+            values = module.decoder(shares, effects[None].to(device), bulk, offset, genes) * 1e6 / control
         else:
             genes, own["technology"] = module.selected, results.class_codes["technology"][which]
             if "perturbation" in own:

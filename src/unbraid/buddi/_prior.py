@@ -10,15 +10,13 @@ from unbraid.buddi._optimise import minimise
 _EFFECTS = torch.tensor([-3, -2, -1.4, -0.9, -0.55, -0.25, 0.25, 0.55, 0.9, 1.4, 2, 2.8, 3.8, 5])
 _SPREADS = torch.tensor([0.55, 0.4, 0.3, 0.22, 0.17, 0.12, 0.12, 0.17, 0.22, 0.3, 0.38, 0.48, 0.6, 0.8])
 _MAX_PAIRS = 28
-_COST_PER_TYPE = 0.1
-"""Log likelihood per gene that a pattern pays for each type in it, so that ties go to the simpler one."""
-_OWN_TO_SHARED = 0.65
+_OWN_TO_SHARED = 0.55
 _SHAPE_SD = 0.1
 _MAX_LOG_RATIO = 0.4
 
 
 def candidate_patterns(profiles: Tensor) -> Patterns:
-    """Return no change, then each effect in each type alone, in pairs (the most alike first), and in all."""
+    """Return no change, then each effect in each type alone, and in pairs (the most alike first)."""
     n_types = profiles.shape[1]
     alone = torch.eye(n_types)
     sets = [alone]
@@ -27,20 +25,12 @@ def candidate_patterns(profiles: Tensor) -> Patterns:
         logs = profiles.log().T
         pairs = torch.cdist(logs, logs)[first, second].argsort(stable=True)[:_MAX_PAIRS]
         sets.append(alone[first[pairs]] + alone[second[pairs]])
-    if n_types > 2:
-        sets.append(torch.ones(1, n_types))
     types = torch.cat(sets)
     return Patterns(
         torch.cat([torch.zeros(1, n_types), types.repeat_interleave(len(_EFFECTS), 0)]),
         torch.cat([torch.zeros(1), _EFFECTS.repeat(len(types))]),
         torch.cat([torch.zeros(1), _SPREADS.repeat(len(types))]),
     )
-
-
-def pattern_costs(types: Tensor) -> Tensor:
-    """Charge for each type that responds or, if they are fewer, for each that does not."""
-    inside = types.sum(1)
-    return _COST_PER_TYPE * torch.minimum(inside, 1 + types.shape[1] - inside)
 
 
 def fit_weights(likelihood: Tensor, start: Tensor, floor: tuple[Tensor, float] | None = None) -> tuple[Tensor, Tensor]:
@@ -100,7 +90,7 @@ def fit_shape(quadratic: Quadratic, traits: Tensor, df: float) -> Tensor:
     """Learn how strongly each type takes part in a shared response, and how much it adds of its own.
 
     Returns a root of the covariance `loading loadingᵀ + diag(own²)`. Bulk tells these only weakly,
-    so they are held near a shape in which all types are alike and correlate at 0.7. Left free, the shape
+    so they are held near a shape in which all types are alike and correlate at about 0.75. Left free, the shape
     would mimic a response of one type, which the patterns describe better.
     """
     n_types = quadratic.score.shape[1]

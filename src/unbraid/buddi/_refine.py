@@ -1,18 +1,22 @@
 """The last stage of training: fit the mixture decoder to the bulk exactly, from where the networks left it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from unbraid.buddi._cohort import Cohort, Noise, strongest
+from unbraid.buddi._design import Design
 from unbraid.buddi._gene_fit import GeneFit, fit_genes, profile_mismatch
 from unbraid.buddi._responses import Posterior, Response
 from unbraid.buddi._shares import ShareProblem, centre_and_weigh, fit_shares, level_covariance
 from unbraid.buddi._unknown import PROFILE_VARIANCE, find_unknown
-from unbraid.buddi._verdicts import Verdicts
+from unbraid.buddi._verdicts import Verdicts, find_twins
 
+Tick = Callable[[], object]
+"""Called after each step, to show progress."""
+TURNS = 5
 _CORE_GENES = 3000
 _INFORMATIVE_GENES = 6000
 _START_MISMATCH = 0.3**2
@@ -53,9 +57,16 @@ class Solution:
     """Genes by types."""
     prior_variance: Tensor
     markers: Tensor
+    twins: Tensor
+    unknown_moves: bool
+
+    def design(self, given: Design) -> Design:
+        """Add the share of a moving unknown type as a covariate: what its rough profile misses is no response."""
+        share = torch.nn.functional.normalize(self.shares, p=1)[:, -1:].sqrt()
+        return given.adjusted_if_possible((share / share.std()).numpy()) if self.unknown_moves else given
 
 
-def solve_shares(cohort: Cohort, reference: Reference, shares: Tensor, measured: Tensor) -> Solution:
+def solve_shares(cohort: Cohort, reference: Reference, shares: Tensor, measured: Tensor, tick: Tick) -> Solution:
     """Alternate between the shares, starting at `shares`, and the profiles, noise and responses of a core of genes."""
     cpm, sampling, markers = reference.cpm, reference.variance.clamp(max=2), reference.markers
     weights, mismatch = torch.ones(len(shares)), _START_MISMATCH
@@ -75,8 +86,9 @@ def solve_shares(cohort: Cohort, reference: Reference, shares: Tensor, measured:
         sampling = torch.column_stack([sampling, torch.full_like(unknown.cpm, PROFILE_VARIANCE)])
         shares, markers = torch.column_stack([shares, unknown.shares]), markers | unknown.markers
     core, part, problem, fit = start()
+    twins = find_twins(cpm, sampling)
 
-    for turn in range(5 if cohort.effects.shape[1] else 3):
+    for turn in range(TURNS):
         shares = fit_shares(problem, part, noise, fit, shares, weights)
         fit, _ = fit_genes(part, noise, fit, shares, steps=1)
         shares, weights = centre_and_weigh(part, noise, fit, shares)
@@ -85,23 +97,29 @@ def solve_shares(cohort: Cohort, reference: Reference, shares: Tensor, measured:
         mismatch = profile_mismatch(fit, mismatch)
         fit = replace(fit, prior_variance=sampling[core] + mismatch)
         if turn == 2 and cohort.effects.shape[1]:
-            fit, df = _move_to_posterior(part, noise, fit, shares, df)
-    return Solution(shares, weights, level_covariance(problem, fit, shares), cpm, sampling + mismatch, markers)
+            fit, df = _move_to_posterior(part, noise, fit, shares, df, twins)
+        tick()
+    covariance, moves = level_covariance(problem, fit, shares), unknown is not None and unknown.moves
+    return Solution(shares, weights, covariance, cpm, sampling + mismatch, markers, twins, moves)
 
 
 def solve_genes(
-    cohort: Cohort, weights: Tensor, shares: Tensor, cpm: Tensor, prior_variance: Tensor, effects: Sequence[int]
+    cohort: Cohort, solution: Solution, effects: Sequence[int], tick: Tick = lambda: None
 ) -> tuple[GeneFit, list[Answer]]:
     """Fit every gene with the shares fixed, and answer for the given effects."""
-    noise = Noise(cohort.design, weights)
-    fit, df = fit_genes(cohort, noise, GeneFit.start(cohort, noise, shares, cpm, prior_variance), shares, steps=3)
+    cohort, shares = replace(cohort, design=solution.design(cohort.design)), solution.shares
+    noise = Noise(cohort.design, solution.weights)
+    fit = GeneFit.start(cohort, noise, shares, solution.cpm, solution.prior_variance)
+    fit, df = fit_genes(cohort, noise, fit, shares, steps=3)
     if effects:
-        fit, df = _move_to_posterior(cohort, noise, fit, shares, df)
+        fit, df = _move_to_posterior(cohort, noise, fit, shares, df, solution.twins)
+    tick()
     answers = []
     for effect in effects:
         response = Response(cohort, noise, fit, shares, df, effect)
-        prior, verdicts = response.learn(_best_expressed(cohort, _INFORMATIVE_GENES))
+        prior, verdicts = response.learn(_best_expressed(cohort, _INFORMATIVE_GENES), solution.twins)
         answers.append(Answer(response.posterior(prior, verdicts.chance), verdicts))
+        tick()
     return fit, answers
 
 
@@ -110,13 +128,13 @@ def _best_expressed(cohort: Cohort, limit: int) -> Tensor:
 
 
 def _move_to_posterior(
-    cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor
+    cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor, twins: Tensor
 ) -> tuple[GeneFit, Tensor]:
     """Centre the working prior on a first posterior, so that the mixture is linearised where it matters."""
     posteriors = []
     for effect in range(cohort.effects.shape[1]):
         response = Response(cohort, noise, fit, shares, df, effect)
-        posteriors.append(response.posterior(response.learn(_best_expressed(cohort, _CORE_GENES))[0]))
+        posteriors.append(response.posterior(response.learn(_best_expressed(cohort, _CORE_GENES), twins)[0]))
     mean = torch.stack([posterior.mean for posterior in posteriors], 1)
     variance = torch.stack([posterior.variance for posterior in posteriors], 1)
     fit = replace(fit, response=mean, response_mean=mean, response_variance=variance + 0.01)

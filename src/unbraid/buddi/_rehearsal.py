@@ -37,7 +37,7 @@ def rehearse(
     all_genes = problem.everything.cpm.clone()
     all_genes[problem.modelled] = cpm + 1e-3 * cohort.pseudocount
     copy = replace(problem, everything=replace(problem.everything, cpm=all_genes))
-    answer = Estimate.solve(copy, torch.nn.functional.normalize(shares[:, :n_types], p=1)).answers[effect]
+    answer = Estimate.solve(copy, torch.nn.functional.normalize(shares[:, :n_types], p=1), None).answers[effect]
 
     found, verdicts = answer.posterior, answer.verdicts
     called = q_values(found.false_sign[:, :n_types].numpy().ravel()).reshape(-1, n_types) < 0.05

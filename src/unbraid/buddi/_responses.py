@@ -11,17 +11,19 @@ from torch import Tensor
 from unbraid.buddi._cohort import Cohort, Noise, strongest
 from unbraid.buddi._evidence import SCALES, Evidence, Patterns, Quadratic, Scores, join, log_likelihood
 from unbraid.buddi._gene_fit import GeneFit
-from unbraid.buddi._prior import Tilt, candidate_patterns, fit_shape, fit_tilt, fit_weights, pattern_costs
+from unbraid.buddi._prior import Tilt, candidate_patterns, fit_shape, fit_tilt, fit_weights
 from unbraid.buddi._verdicts import Components, Verdicts, decide, rotation_test
 
 _MAX_DF = 30.0
 _SITS_OUT = 0.45
 """The prior chance that a type takes no part in a gene's shared response. It weighs on q and the intervals."""
+_COST_PER_TYPE = 0.1
+"""Log likelihood per gene that a pattern pays for each type in it, so that ties go to the simpler one."""
 _COST_OF_UNPROVEN_TYPE = 0.2
-_ALWAYS = 0
+_ERRATIC_SD = 0.28
+_OWNER_SHARE = 0.7
 _MAX_KEPT = 100
 _PER_GENE = 24
-_GENES_FOR_SHAPE = 2000
 
 
 class Posterior(NamedTuple):
@@ -58,6 +60,11 @@ class Response:
         usual = torch.nn.functional.normalize(shares.mean(0), p=1, dim=0)
         specificity = torch.xlogy(self.parts, self.parts / usual).sum(1)
         self.traits = torch.stack([cohort.log.mean(1), (fit.noise @ told).log(), (specificity + 0.05).log()], 1)
+        well_read = cohort.cpm.mean(1) > 10 * cohort.pseudocount
+        self.erratic = well_read & (fit.noise @ told / told.sum() > _ERRATIC_SD**2)
+        # The more of a type's own genes respond, the less they tell how its share moved.
+        own = self.parts.square() * well_read[:, None]
+        self.shift_sd = 0.015 + 0.12 * (own * fit.response_mean[:, effect].abs()).sum(0) / (own.sum(0) + 1)
 
     def _chunks(self, genes: Tensor) -> Iterator[tuple[Tensor, Evidence]]:
         n_samples, n_types = self.shares.shape
@@ -65,18 +72,19 @@ class Response:
         for rows in fit.chunks(n_types * max(_MAX_KEPT, 4 * n_samples * self.cohort.effects.shape[1])):
             yield (
                 genes[rows],
-                Evidence(self.cohort.genes(genes[rows]), self.noise, fit.genes(rows), self.shares, self.effect),
+                Evidence(
+                    self.cohort.genes(genes[rows]), self.noise, fit.genes(rows), self.shares, self.effect, self.shift_sd
+                ),
             )
 
-    def learn(self, informative: Tensor) -> tuple[Prior, Verdicts]:
+    def learn(self, informative: Tensor, twins: Tensor) -> tuple[Prior, Verdicts]:
         """Decide who responded, and fit the prior, on the flagged genes."""
         genes = informative.nonzero()[:, 0]
         patterns, traits = candidate_patterns(self.fit.profile[genes]), self.traits[genes]
         n_patterns, n_types = patterns.types.shape
         scored, quadratics = zip(*((e.score(patterns), e.quadratic) for _, e in self._chunks(genes)), strict=True)
         quadratic = Quadratic(*_stack(quadratics))
-        sample = slice(None, None, -(-len(genes) // _GENES_FOR_SHAPE))
-        root = fit_shape(Quadratic(*(part[sample] for part in quadratic)), traits[sample], self.df)
+        root = fit_shape(quadratic, traits, self.df)
 
         scores = join(Scores(*_stack(scored)), quadratic.shared(root))
         best = scores.distance.amin(1, keepdim=True)
@@ -84,7 +92,7 @@ class Response:
         top = logs.amax(1, keepdim=True)
 
         def components(log_likelihoods: Tensor, moves: Tensor, size: Tensor) -> Components:
-            likelihood = (log_likelihoods - top - pattern_costs(moves.float())).clamp(-40, 40).exp()
+            likelihood = (log_likelihoods - top).clamp(-40, 40).exp()
             return Components(likelihood, moves, moves & (size > math.log(2)))
 
         def shared_without(silent: Tensor) -> Components:
@@ -92,16 +100,19 @@ class Response:
             return components(still, ~silent.expand(len(SCALES), -1), SCALES[:, None] * root.norm(dim=1))
 
         nobody = torch.zeros(n_types, dtype=torch.bool)
-        offered = components(logs[:, :n_patterns], patterns.types > 0, patterns.effect.abs()[:, None])
+        offered = components(
+            logs[:, :n_patterns] - _COST_PER_TYPE * patterns.types.sum(1),
+            patterns.types > 0,
+            patterns.effect.abs()[:, None],
+        )
         offered += shared_without(nobody)
-        verdicts = decide(offered, shared_without, self._rotation_test(genes))
+        verdicts = decide(offered, shared_without, self._rotation_test(genes), twins)
 
         # Real responses are mostly shared, and patterns overfit them. So patterns are used only once a type
         # is shown to be silent; and where few types respond, the shared components, being linearised, are not.
         allowed = torch.ones(len(offered.moves), dtype=torch.bool)
         if not verdicts.no.any():
-            allowed[1:n_patterns] = _ALWAYS > 0
-            logs[:, 1:n_patterns] -= _ALWAYS
+            allowed[1:n_patterns] = False
         else:
             allowed[n_patterns:] = verdicts.yes.sum() > 2
             root = root * ~verdicts.no[:, None]
@@ -144,7 +155,7 @@ class Response:
             return Posterior(mean, variance, *torch.empty(3, len(mean), 0))
 
         # What is not on a moving component is a point mass at zero.
-        moving = weights[..., None] * (variances > 0) * responds
+        moving = weights[..., None] * (variances > 0) * responds.minimum(self._traceable(genes, mean))[:, None]
         shared = slice(-len(SCALES), None)
         for k, silent in enumerate(torch.eye(len(responds)) if len(responds) > 1 else ()):
             without = log_likelihood(evidence.quadratic.shared(prior.root * (1 - silent)[:, None]), best, self.df)
@@ -153,7 +164,17 @@ class Response:
         centres, spreads = scores.mean.gather(1, top), variances.gather(1, top).sqrt().clamp(min=1e-6)
         right_sign = (moving * torch.special.ndtr(mean.sign()[:, None] * centres / spreads)).sum(1)
         lower, upper = -_quantile(moving, -centres, spreads), _quantile(moving, centres, spreads)
-        return Posterior(mean, variance, (1 - right_sign).clamp(0, 1), lower.minimum(mean), upper.maximum(mean))
+        return Posterior(mean, variance, (1 - right_sign).clamp(0, 1), lower.minimum(mean) + 0.0, upper.maximum(mean))
+
+    def _traceable(self, genes: Tensor, mean: Tensor) -> Tensor:
+        """Cap the chance of a response at a half in genes whose rise may come from cells that the reference lacks.
+
+        Such a gene rises in amounts that differ between samples for reasons that no type's share explains.
+        A type that already holds most of the gene's reads keeps its claim.
+        """
+        parts = self.parts[genes]
+        erratic = self.erratic[genes] & ((parts * mean.exp()).sum(1) > 2)
+        return torch.where(erratic[:, None] & (parts < _OWNER_SHARE), 0.5, 1)
 
 
 def _stack(chunks: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:

@@ -25,7 +25,7 @@ class Vocabulary:
     """What a model knows of its study. It is saved with the weights."""
 
     genes: pd.DataFrame
-    """`measured` by the reference, and `selected` for the networks."""
+    """`measured` by the reference, `selected` for the networks, and `has_reads` in the compared samples."""
     cell_types: list[str]
     cell_sizes: np.ndarray
     shares_of: str
@@ -119,7 +119,7 @@ def read_study(adata: AnnData, setup: dict[str, Any], *, with_condition: bool = 
     types = list(settings["cell_types"])
     depth = float(np.median(expression[is_bulk].sum(axis=1)))
     vocabulary = Vocabulary(
-        genes=adata.var[["measured", "selected"]].copy(),
+        genes=adata.var[["measured", "selected"]].assign(has_reads=expression[is_bulk][compared].any(axis=0)),
         cell_types=types,
         cell_sizes=np.asarray(settings["cell_sizes"], float),
         shares_of=settings["shares_of"],

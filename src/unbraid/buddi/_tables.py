@@ -11,7 +11,7 @@ from unbraid.buddi._responses import Posterior
 from unbraid.buddi._verdicts import Verdicts
 
 RESPONSE_COLUMNS = ["contrast", "cell_type", "gene", "log2fc", "lower", "upper", "q"]
-RESPONDER_COLUMNS = ["contrast", "cell_type", "responded", "group", "evidence", "p"]
+RESPONDER_COLUMNS = ["contrast", "cell_type", "responded", "group", "evidence"]
 
 
 def q_values(false_sign: np.ndarray) -> np.ndarray:
@@ -52,7 +52,6 @@ def responder_table(name: str, verdicts: Verdicts, types: Sequence[str]) -> pd.D
             "yes" if verdicts.yes[k] else "no" if verdicts.no[k] else "undetermined",
             group.get(k, ""),
             float(verdicts.evidence[k]),
-            float(verdicts.p[k]),
         )
         for k, cell_type in enumerate(types)
     ]

@@ -1,5 +1,6 @@
 """Cells that the reference lacks."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,16 @@ from torch import Tensor
 
 from unbraid.buddi._cohort import Cohort, Noise, strongest, tensor
 
-_MIN_FOLD = 5.0
-_MIN_SHARE = 0.01
-_MARKERS = 50
 PROFILE_VARIANCE = 1.0
+_FOLD = 5.0
+_PLATFORM_EXCESS = 0.07
+"""The share of reads that a change of platform alone puts beyond that fold."""
+_TYPICAL_GENES = 3000
+_MARKERS = 200
+_MOVERS = 30
+# Genes that fall with the condition must stand out more, because errors of the reference also select them.
+_MOVER_EXCESS = {1: 0.7, -1: 1.2}
+_MOVER_SPREAD = 0.35
 
 
 class Unknown(NamedTuple):
@@ -19,37 +26,66 @@ class Unknown(NamedTuple):
     cpm: Tensor
     markers: Tensor
     shares: Tensor
+    moves: bool
+    """Whether its numbers change with the condition."""
 
 
 def find_unknown(
     cohort: Cohort, noise: Noise, reference: Tensor, variance: Tensor, shares: Tensor, allowed: Tensor
 ) -> Unknown | None:
-    """Look for genes that the controls express far beyond the reference's types, more than platforms explain."""
-    pseudocount, solve = cohort.pseudocount, noise.coefficients()
-    expected = reference @ shares.T
-    residuals = cohort.log - (expected + pseudocount).log()
-    level = residuals @ solve[0]
-    usual = shares.mean(0)
-    mean = reference @ usual
-    error = ((reference * usual / mean[:, None]).square() * variance).sum(1)
-    clear = level[strongest(mean * allowed, 500)]
-    centre = clear.median()
-    # Missing cells only add reads, so the lower half shows the platform alone.
-    platform = (centre - clear[clear <= centre]).median() / 0.6745
-    bar = centre + max(2 * float(platform), float(torch.tensor(_MIN_FOLD).log())) + error.sqrt()
-    excess = (level.exp() - centre.exp()) * (mean + pseudocount) * (allowed & (level > bar))
+    """Look for RNA in the controls that the reference's types do not explain, among the `allowed` genes."""
+    pseudocount, usual = cohort.pseudocount, shares.mean(0)
+    mean = reference @ usual + pseudocount
+    typical = strongest(mean * (cohort.cpm.mean(1) + pseudocount) * allowed, _TYPICAL_GENES)
+    residuals = cohort.log - (reference @ shares.T + pseudocount).log()
+    level = residuals @ noise.coefficients()[0]
+    centre = level[typical].median()
+    residuals, level = residuals - residuals[typical].median(0).values, level - centre
 
-    spread = (platform**2 + error.clamp(max=1)).sqrt()
-    beyond = (bar - centre) / spread
-    by_chance = (spread**2 / 2).exp() * torch.special.ndtr(spread - beyond) - torch.special.ndtr(-beyond)
-    mass = excess.sum() - (by_chance * centre.exp() * mean)[allowed].sum()
-    if mass < _MIN_SHARE * mean[allowed].sum():
-        return None
-    markers = strongest((level - bar) * (excess > 20 * pseudocount) * excess.log1p(), 4 * _MARKERS)
+    # An abundant type shows as many reads in genes far above the reference.
+    beyond = level - math.log(_FOLD) - ((reference * usual / mean[:, None]).square() * variance).sum(1).sqrt()
+    excess = level.expm1() * mean * (allowed & (beyond > 0))
+    excess *= (1 - _PLATFORM_EXCESS * mean[allowed].sum() / excess.sum().clamp(min=1e-6)).clamp(min=0) * centre.exp()
+    markers = strongest(beyond * (excess > 20 * pseudocount) * excess.log1p(), _MARKERS)
+    # A type of any size shows if its numbers move with the condition.
+    moves = False
+    for effect in range(cohort.effects.shape[1]):
+        for sign in (1, -1):
+            if found := _moving_type(cohort, noise, residuals * allowed[:, None], level, effect, sign):
+                (markers, odds), moves = found, True
+                excess = excess.maximum(odds * mean)
     if markers.sum() < 5:
         return None
-    # At least half of any cell's RNA is in genes that all cells share.
-    cpm = excess / excess.sum() + mean / mean[allowed].sum()
-    cpm = cpm / cpm[allowed].sum() * reference[allowed].sum(0).mean()
-    swing = (cohort.log[markers] - (cohort.log[markers] @ solve[0])[:, None]).median(0).values
-    return Unknown(cpm, markers, 2 * mass / cpm[allowed].sum() * swing.exp())
+
+    # Half of the unknown's RNA is taken to be in the genes that all cells express.
+    common = reference.amin(1)
+    cpm = (excess / excess.sum() + common / common[allowed].sum()) / 2 * reference[allowed].sum(0).mean()
+    swing = (cohort.log[markers] - (cohort.log[markers] @ noise.coefficients()[0])[:, None]).median(0).values
+    return Unknown(cpm, markers, 2 * excess.sum() / cpm[allowed].sum() * swing.exp(), moves)
+
+
+def _moving_type(
+    cohort: Cohort, noise: Noise, residuals: Tensor, level: Tensor, effect: int, sign: int
+) -> tuple[Tensor, Tensor] | None:
+    """Tell a missing type that grows or shrinks from a response. Returns its markers, and its odds in each gene.
+
+    The genes that move most are such a type's if the controls already have them in excess of the reference,
+    in amounts that differ from one control to the next about as much as between the conditions.
+    """
+    column = cohort.effects[:, effect].abs()
+    controls = column <= column.quantile(0.25)
+    free, direction = noise.contrast(effect, 1 + noise.load)
+    data, length = residuals @ free.T, direction.square().sum()
+    change = data @ direction / length
+    error = ((data - change[:, None] * direction).square().sum(1) / (len(direction) - 1) / length).sqrt()
+    seen = cohort.cpm[:, controls].mean(1) > 10 * cohort.pseudocount
+    movers = strongest((sign * change - 3 * error) * seen, _MOVERS)
+    if movers.sum() < _MOVERS / 3 or controls.sum() < 3:
+        return None
+    coefficients = residuals[movers] @ noise.coefficients().T
+    amount = (residuals[movers] - coefficients @ tensor(cohort.design.matrix).T).median(0).values
+    size, surplus = (sign * change[movers]).median(), level[movers].median()
+    if surplus < _MOVER_EXCESS[sign] or amount[controls].std() < _MOVER_SPREAD * size:
+        return None
+    part = ((sign * change - error) / size * -(-surplus).expm1()).clamp(0, 0.95)
+    return movers, part / (1 - part)

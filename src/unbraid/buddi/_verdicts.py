@@ -1,9 +1,11 @@
 """Decide, for the study as a whole, which cell types responded."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from unbraid.buddi._cohort import moderate
@@ -15,8 +17,10 @@ RULED_OUT_SHARE = 0.02
 """A "no" rules out a twofold change in this share of the well-expressed genes."""
 _ROTATIONS = 1999
 _MIN_GAIN = 12.0
-_MIN_SHARE_OF_GAIN = 0.02
+_MIN_SHARE_OF_GAIN = 0.005
+_MIN_SHARE_OF_STRONGEST = 0.03
 _MIN_LOSS_FOR_NO = 4.0
+_MIN_DIFFERING_GENES = 5
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,6 @@ class Verdicts:
     """Sets of types of which at least one responded, though the data cannot tell which."""
     evidence: Tensor
     """The log likelihood that is lost if the type is held still."""
-    p: Tensor
-    """From the rotation test, adjusted over types."""
 
     @property
     def chance(self) -> Tensor:
@@ -78,10 +80,23 @@ def rotation_test(data: Tensor, column: Tensor, level: Tensor, weights: Tensor) 
     return (ranks.amin(0) <= ranks[:, :1]).float().mean(1)
 
 
-def decide(components: Components, shared_without: Callable[[Tensor], Components], p: Tensor) -> Verdicts:
+def find_twins(cpm: Tensor, variance: Tensor) -> Tensor:
+    """Label the types so that those which the reference hardly tells apart share a label."""
+    logs = cpm.log()
+    differing = [
+        ((logs - own[:, None]).abs() > (4 * (variance + noise[:, None]).sqrt()).clamp(min=math.log(1.5))).sum(0)
+        for own, noise in zip(logs.T, variance.T, strict=True)
+    ]
+    return torch.from_numpy(connected_components((torch.stack(differing) < _MIN_DIFFERING_GENES).numpy())[1])
+
+
+def decide(
+    components: Components, shared_without: Callable[[Tensor], Components], p: Tensor, twins: Tensor
+) -> Verdicts:
     """Compare the best prior with the best ones in which a type is held still, or made to respond.
 
     `shared_without(silent)` gives the shared components with some types held still, and `p` each type's rotation test.
+    `twins` is from `find_twins`: their shares are split by noise, so no verdict can fall on one of them alone.
     """
     n_types = len(p)
     alone = torch.eye(n_types, dtype=torch.bool)
@@ -90,13 +105,16 @@ def decide(components: Components, shared_without: Callable[[Tensor], Components
     best, *without = fit_weights(full.likelihood, full.start(hypotheses))[1]
     evidence = best - torch.stack(without)
     # A model's flaws are repeated in every responding gene, so the bar rises with the whole response.
-    bar = max(_MIN_GAIN, _MIN_SHARE_OF_GAIN * float(best - full.likelihood[:, 0].log().sum()))
+    gain = float(best - full.likelihood[:, 0].log().sum())
+    bar = max(_MIN_GAIN, _MIN_SHARE_OF_GAIN * gain, _MIN_SHARE_OF_STRONGEST * float(evidence.max()))
     yes = (evidence > bar) & (p <= LEVEL)
 
     start = full.start(hypotheses[:1]).expand(-1, n_types)
     forced = fit_weights(full.likelihood, start, (full.twofold, RULED_OUT_SHARE))[1]
     # Forcing can cost at most one unit for each gene forced. Ask for an eighth of that.
-    no = (evidence <= _MIN_GAIN) & (best - forced > max(_MIN_LOSS_FOR_NO, len(full.likelihood) * RULED_OUT_SHARE / 8))
+    no = (evidence <= max(_MIN_GAIN, bar / 2)) & (
+        best - forced > max(_MIN_LOSS_FOR_NO, len(full.likelihood) * RULED_OUT_SHARE / 8)
+    )
 
     def needed(types: list[int]) -> bool:
         silent = alone[types].any(0)
@@ -106,7 +124,12 @@ def decide(components: Components, shared_without: Callable[[Tensor], Components
         return bool(with_them - without_them - evidence[types].sum() > bar and p[types].min() <= LEVEL)
 
     groups = []
-    open_types = [k for k in evidence.argsort().tolist() if evidence[k] <= bar and not no[k]]
+    for label in twins.unique():
+        if (members := twins == label).sum() > 1 and not no[members].all():
+            groups += [members.nonzero()[:, 0].tolist()] * bool(yes[members].any())
+            yes[members] = no[members] = False
+    settled = {k for group in groups for k in group}
+    open_types = [k for k in evidence.argsort().tolist() if evidence[k] <= bar and not no[k] and k not in settled]
     while len(open_types) > 1 and needed(open_types):
         group = open_types
         for k in open_types:
@@ -115,4 +138,4 @@ def decide(components: Components, shared_without: Callable[[Tensor], Components
                 group = rest
         groups.append(sorted(group))
         open_types = [k for k in open_types if k not in group]
-    return Verdicts(yes, no, groups, evidence.clamp(min=0).float(), p)
+    return Verdicts(yes, no, groups, evidence.clamp(min=0).float())

@@ -2,7 +2,8 @@
 
 from unbraid.pp._combine import combine
 from unbraid.pp._genes import select_genes
+from unbraid.pp._matching import rename_genes
 from unbraid.pp._pseudobulk import pseudobulk
 from unbraid.pp._scaling import scale
 
-__all__ = ["combine", "pseudobulk", "scale", "select_genes"]
+__all__ = ["combine", "pseudobulk", "rename_genes", "scale", "select_genes"]

@@ -35,7 +35,6 @@ def combine(
     reference_unit: Unit | None = None,
     cell_sizes: Mapping[str, float] | pd.Series | None = None,
     fractions: pd.DataFrame | None = None,
-    gene_table: pd.Series | None = None,
     n_genes: int = 2000,
     n_pseudobulks: int = 900,
     seed: int = 0,
@@ -60,8 +59,6 @@ def combine(
         sorted-bulk reference has none, and then the proportions are shares of RNA.
     fractions
         Measured shares of cells, samples by the reference's types, for some or all of either.
-    gene_table
-        Joins the bulk's gene identifiers to the reference's, where names and `reference.var` do not.
     n_genes
         See :func:`select_genes`.
     n_pseudobulks
@@ -101,7 +98,7 @@ def combine(
             notes.append(f"Summed {data.var_names.duplicated().sum()} repeats of gene names in the {name}.")
     earlier_notes = list(bulk.uns.get("notes", []))
     bulk, reference = sum_duplicate_genes(bulk), sum_duplicate_genes(reference)
-    columns = match_genes(bulk, reference, gene_table)
+    columns = match_genes(bulk, reference)
     measured = columns >= 0
 
     cells = sparse.csr_matrix(reference.X, dtype=np.float32)

@@ -1,8 +1,10 @@
 """Analyses of stored results."""
 
+from unbraid.tl._bulk import proportions, responses
 from unbraid.tl._enrichment import enrichment, read_gene_sets
 from unbraid.tl._informative import informative_genes
 from unbraid.tl._modules import gene_modules
+from unbraid.tl._sources import rank_differences, source_f1
 from unbraid.tl._spatial import spatial_blocks, spatial_graph
 from unbraid.tl._treatment import treatment_effect
 
@@ -10,7 +12,11 @@ __all__ = [
     "enrichment",
     "gene_modules",
     "informative_genes",
+    "proportions",
+    "rank_differences",
     "read_gene_sets",
+    "responses",
+    "source_f1",
     "spatial_blocks",
     "spatial_graph",
     "treatment_effect",

@@ -1,0 +1,70 @@
+"""What the BuDDI benchmarks share: arguments, a cache of finished runs, and the default analysis."""
+
+import argparse
+import pickle
+import warnings
+from pathlib import Path
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import scvi
+
+import unbraid as ub
+
+
+def parser(description):
+    warnings.simplefilter("ignore")
+    scvi.settings.verbosity = "ERROR"
+    pd.set_option("display.width", 200, "display.max_columns", 30, "display.precision", 3)
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("data", type=Path, help="the folder of data sets")
+    options.add_argument("--cache", type=Path, help="a folder of your own that keeps finished runs")
+    return options
+
+
+def cached(args, name, compute, *inputs):
+    if args.cache is None:
+        return compute(*inputs)
+    path = args.cache / f"{name}.pickle"
+    if not path.exists():
+        args.cache.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(compute(*inputs)))
+    return pickle.loads(path.read_bytes())
+
+
+def read_cohort(data, name):
+    return ub.io.read_bulk(data / name / "expression.tsv.gz", data / name / "samples.csv")
+
+
+def read_reference(data, name):
+    cells = ad.read_h5ad(data / f"{name}.h5ad")
+    return cells[cells.obs["condition"] == "ctrl"].copy() if name == "kang-ifnb" else cells
+
+
+def fit(bulk, reference, *, seed=0, decoder="mixture", **setup):
+    """Run the default analysis. `setup` goes to `setup_anndata`."""
+    donor_key = "donor" if "donor" in reference.obs else None
+    adata = ub.pp.combine(bulk, reference, cell_type_key="cell_type", donor_key=donor_key, seed=seed)
+    ub.BuDDI.setup_anndata(adata, **setup)
+    model = ub.BuDDI(adata, decoder=decoder, seed=seed)
+    model.train(enable_progress_bar=False)
+    # scvi-tools keeps every registered AnnData alive, which adds up over a hundred runs.
+    ub.BuDDI._setup_adata_manager_store.clear()
+    ub.BuDDI._per_instance_manager_store.clear()
+    return model
+
+
+def bulk_fold_change(bulk, types, subject_key=None):
+    """The baseline: every type gets the bulk's fold change, with the median gene unchanged, and its t-test."""
+    from scipy import stats
+
+    logs = np.log2(1e6 * bulk.to_df().div(bulk.X.sum(axis=1), axis=0) + 0.5)
+    logs = logs.sub((logs - logs.mean()).median(axis=1), axis=0)
+    sheet = bulk.obs.sort_values(subject_key) if subject_key else bulk.obs
+    before, after = (logs.loc[sheet.index[sheet["condition"] == level]] for level in ("control", "treated"))
+    p = (stats.ttest_rel if subject_key else stats.ttest_ind)(after, before).pvalue
+    table = pd.DataFrame(
+        {"log2fc": after.mean() - before.mean(), "q": stats.false_discovery_control(np.nan_to_num(p, nan=1))}
+    )
+    return pd.concat(dict.fromkeys(types, table), names=["cell_type", "gene"]).reset_index()

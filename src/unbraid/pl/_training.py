@@ -1,0 +1,29 @@
+"""Training curves of either model."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+
+from unbraid._core._checks import InputError, examples
+
+
+def training(history: Mapping[str, pd.DataFrame] | None, term: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw one term of `model.history` by epoch, for each set of rows that it was measured on.
+
+    By default the term is the whole loss. BuDDI's `train` and `validation` rows are pseudobulks.
+    """
+    if not history:
+        raise InputError("There is no training history. Call `model.train()` first.")
+    terms = list(dict.fromkeys(name.rpartition("_")[0] for name in history))
+    term = term or ("objective" if "objective" in terms else "loss")
+    if term not in terms:
+        raise InputError(f"The history has no term {term!r}, only {examples(terms, 30)}.")
+    ax = ax or plt.subplots(figsize=(4, 3))[1]
+    for name, values in history.items():
+        if name.rpartition("_")[0] == term:
+            ax.plot(values.index + 1, values.iloc[:, 0].astype(float), label=name.rpartition("_")[2])
+    ax.set(xlabel="epoch", ylabel=term)
+    ax.legend(frameon=False)
+    return ax

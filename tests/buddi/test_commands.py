@@ -1,0 +1,93 @@
+import subprocess
+import sys
+
+import anndata as ad
+import pandas as pd
+import pytest
+
+import unbraid as ub
+from unbraid.cli import main
+
+
+def run(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    run("demo", "--out", folder)
+    return folder
+
+
+def inputs(folder):
+    files = {"--bulk": "counts.tsv", "--samples": "samples.csv", "--reference": "reference.h5ad"}
+    return [*(part for option, name in files.items() for part in (option, folder / name)), "--cell-type", "cell_type"]
+
+
+def test_the_demo_finds_what_it_planted(demo):
+    found, truth = (pd.read_csv(demo / name, index_col=0) for name in ("proportions.csv", "input/true_proportions.csv"))
+    assert (found - truth).abs().max(axis=None) < 0.07
+    assert list(pd.read_csv(demo / "cell_types.csv").query("responded == 'yes'")["cell_type"]) == ["Monocytes"]
+    assert list(pd.read_csv(demo / "responses.csv")) == [
+        "contrast",
+        "cell_type",
+        "gene",
+        "log2fc",
+        "lower",
+        "upper",
+        "q",
+    ]
+    assert (demo / "isolate" / "evaluation.json").is_file()
+
+
+def test_predict_repeats_the_proportions(demo, tmp_path):
+    run(
+        "predict", demo / "model", demo / "input/counts.tsv", "--samples", demo / "input/samples.csv", "--out", tmp_path
+    )
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "proportions.csv") for folder in (demo, tmp_path)), atol=1e-4)
+
+
+def test_an_earlier_result_is_not_overwritten_unasked(demo):
+    before = (demo / "proportions.csv").read_bytes()
+    with pytest.raises(SystemExit, match="already holds files"):
+        run("deconvolve", *inputs(demo / "input"), "--out", demo)
+    assert (demo / "proportions.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--condition", "condition", "--control", "healthy"], "no control samples"),
+        (["--donor", "person"], "no column 'person'"),
+        (["--cell-sizes", "absent.csv"], "absent.csv"),
+    ],
+)
+def test_bad_input_gets_a_message_and_leaves_nothing(demo, tmp_path, options, message):
+    with pytest.raises(SystemExit, match=message):
+        run("deconvolve", *inputs(demo / "input"), *options, "--out", tmp_path / "new" / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_options_and_odd_names_reach_the_results(tmp_path):
+    bulk, reference = ub.simulate.cohort(doses=(0, 1, 0), n_subjects=6, n_genes=400, n_cells=400)
+    reference.obs["cell_type"] = reference.obs["cell_type"].cat.rename_categories({"Monocytes": "Mono/Mac é"})
+    bulk.obs["condition"] = bulk.obs["condition"].cat.rename_categories({"treated": "LPS/IFN", "treated 2": "=sham"})
+    bulk.obs["age"] = 20 + 3.5 * bulk.obs["subject"].cat.codes
+    bulk.to_df().T.to_csv(tmp_path / "counts.tsv", sep="\t", index_label="gene")
+    bulk.obs.to_csv(tmp_path / "samples.csv", index_label="sample")
+    reference.write_h5ad(tmp_path / "reference.h5ad")
+    out, design = tmp_path / "out", ["--condition", "condition", "--control", "control", "--subject", "subject"]
+    run("deconvolve", *inputs(tmp_path), *design, "--adjust", "age", "--contrast", "LPS/IFN", "=sham", "--out", out)
+    verdicts = pd.read_csv(out / "cell_types.csv")
+    assert set(verdicts["contrast"]) == {"LPS/IFN", "'=sham", "LPS/IFN vs =sham"}
+    assert set(verdicts.query("responded == 'yes'")["cell_type"]) == {"Mono/Mac é"}
+    assert "Mono/Mac é" in ub.tl.proportions(ad.read_h5ad(out / "results.h5ad"))
+
+    run("deconvolve", *inputs(tmp_path), "--out", out, "--overwrite")
+    assert not (out / "responses.csv").exists()
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, unbraid.cli; print(sorted({'torch', 'pandas', 'anndata'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -1,0 +1,132 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import unbraid as ub
+
+
+def with_truth(responses, bulk):
+    truth = bulk.varm["true_log2fc"].stack().rename("truth")
+    return responses.astype({"gene": str, "cell_type": str}).join(truth, on=["gene", "cell_type"], how="inner")
+
+
+def test_planted_proportions_are_recovered(model, bulk):
+    found, truth = model.get_proportions(), bulk.obsm["true_proportions"]
+    assert list(found.index) == list(bulk.obs_names)
+    assert found.columns[-1] == "unknown"
+    np.testing.assert_allclose(found.sum(axis=1), 1, atol=1e-5)
+    assert ((found[truth.columns] - truth) ** 2).mean(axis=None) ** 0.5 < 0.03
+    assert found["unknown"].max() == 0
+
+
+def test_shares_of_rna_favour_large_cells(model):
+    assert (model.get_proportions(of="RNA")["Monocytes"] > model.get_proportions()["Monocytes"]).all()
+
+
+def test_share_intervals_hold_the_truth_and_are_narrow(model, bulk):
+    truth = bulk.obsm["true_proportions"].stack()
+    bounds = model.get_proportion_intervals().set_index(["sample", "cell_type"]).loc[truth.index]
+    assert truth.between(bounds["lower"], bounds["upper"]).mean() > 0.8
+    assert (bounds["upper"] - bounds["lower"]).mean() < 0.15
+
+
+def test_only_the_responding_type_is_named(model):
+    verdicts = model.get_responders().set_index("cell_type")["responded"]
+    assert verdicts.to_dict() == {"B cells": "no", "Monocytes": "yes", "NK cells": "no", "T cells": "no"}
+
+
+def test_planted_response_is_recovered_with_few_false_calls(model, bulk):
+    table = with_truth(model.differential_expression(), bulk)
+    own, calls = table.query("cell_type == 'Monocytes'"), table.query("q < 0.05")
+    assert own["log2fc"].corr(own["truth"]) > 0.9
+    assert (np.sign(calls["log2fc"]) != np.sign(calls["truth"])).mean() < 0.1
+    assert len(calls) > 0.7 * (table["truth"] != 0).sum()
+    assert calls["truth"].between(calls["lower"], calls["upper"]).mean() > 0.75
+
+
+def test_every_gene_with_reads_is_reported_and_the_rest_are_listed(model, bulk):
+    responses = model.differential_expression()
+    assert set(responses["gene"]) == set(bulk.var_names[:-1])
+    assert responses.notna().all(axis=None)
+    unassigned = responses.query("cell_type == 'unassigned'").set_index("gene")
+    assert list(unassigned.index) == list(bulk.var_names[:40])
+    rising = bulk.varm["true_log2fc"]["Monocytes"][:40].idxmax()
+    assert unassigned.loc[rising, "lower"] > 0
+    assert list(model.get_dropped_genes()["gene"]) == [*bulk.var_names[:40], bulk.var_names[-1]]
+
+
+def test_composed_profiles_agree_with_the_responses(model):
+    control, treated = (model.compose("Monocytes", condition=level).iloc[0] for level in ("control", "treated"))
+    own = model.differential_expression().query("cell_type == 'Monocytes'").set_index("gene")["log2fc"]
+    np.testing.assert_allclose(np.log2(treated / control)[own.index], own, atol=1e-3)
+    assert control.sum() == pytest.approx(1e6, rel=1e-3)
+    assert control[:40].isna().all()
+
+
+def test_a_sample_composed_from_its_own_proportions_matches_its_counts(model, bulk):
+    def misfit(**options):
+        composed = model.compose(model.get_proportions().loc[["sample2"]], **options).iloc[0]
+        return np.log((bulk["sample2"].to_df().iloc[0] + 1) / (composed + 0.2)).dropna().std()
+
+    assert misfit(sample="sample2") < misfit(condition="treated") < 0.25
+    assert misfit(condition="treated", technology="pseudobulk") > 0.4
+
+
+def test_expression_per_sample_and_type_ranks_the_response(model, bulk):
+    treated, control = (model.get_cell_type_expression(condition=level) for level in ("treated", "control"))
+    assert treated.n_obs == 4 * bulk.n_obs
+    ranks = ub.tl.rank_differences(treated, control)
+    assert ranks["Monocytes"].corr(bulk.varm["true_log2fc"]["Monocytes"]) > 0.8
+
+
+def test_the_planted_shift_in_composition_is_found(model):
+    change = model.differential_composition().set_index("cell_type")
+    assert change.loc["Monocytes", "lower"] > 0 > change.loc["NK cells", "log2fc"]
+
+
+def test_a_shift_in_composition_alone_names_no_type(fit):
+    model = fit(*ub.simulate.cohort(respond=[], n_genes=800, n_cells=800, paired=False, seed=1))
+    assert "yes" not in set(model.get_responders()["responded"])
+    assert model.differential_expression()["q"].min() > 0.05
+
+
+def test_one_seed_gives_one_result(fit, model, bulk, reference):
+    again = fit(bulk, reference, train={"max_epochs": 25})
+    pd.testing.assert_frame_equal(again.get_proportions(), model.get_proportions(), check_exact=True)
+    pd.testing.assert_frame_equal(again.differential_expression(), model.differential_expression(), check_exact=True)
+    np.testing.assert_array_equal(*(m.get_latent_representation(space="slack") for m in (again, model)))
+
+
+def test_a_missing_type_that_expands_goes_to_unknown(fit):
+    bulk, reference = ub.simulate.cohort(respond=[], doses=(0, 4), n_genes=1000, n_cells=800, seed=2)
+    with pytest.warns(UserWarning, match="poorly|no column says why"):
+        model = fit(bulk, reference[reference.obs["cell_type"] != "Monocytes"].copy())
+    assert "yes" not in set(model.get_responders()["responded"])
+    assert model.get_proportions()["unknown"].corr(bulk.obsm["true_proportions"]["Monocytes"]) > 0.9
+
+
+def test_types_that_bulk_cannot_tell_apart_are_not_named_alone(fit, bulk, reference):
+    labels = reference.obs["cell_type"].astype(str)
+    reference.obs["cell_type"] = labels.mask((labels == "Monocytes") & (np.arange(len(labels)) % 8 == 0), "Twin")
+    verdicts = fit(bulk, reference).get_responders().set_index("cell_type")
+    assert list(verdicts.loc[["Monocytes", "Twin"], "responded"]) == ["undetermined"] * 2
+    assert verdicts.loc["Twin", "group"] == "Monocytes | Twin"
+
+
+def test_a_hidden_batch_is_flagged_and_can_be_adjusted_for(fit):
+    bulk, reference = ub.simulate.cohort(respond=[], n_genes=800, n_cells=800, paired=False, seed=3)
+    batch = bulk.obs_names[bulk.obs["condition"] == "treated"][:5]
+    bulk.X[bulk.obs_names.isin(batch)] *= np.random.default_rng(0).lognormal(0, 0.5, bulk.n_vars)
+    with pytest.warns(UserWarning, match="no column says why"):
+        plain = fit(bulk, reference)
+    assert set(plain.get_hidden_groups()["sample"]) == set(batch)
+    adjusted = fit(bulk, reference, train={"adjust_hidden": True})
+    spread = [m.differential_expression()["log2fc"].std() for m in (plain, adjusted)]
+    assert spread[1] < spread[0] / 3
+
+
+def test_a_rehearsal_finds_a_large_response_and_misses_a_tiny_one(model):
+    large, tiny = (model.rehearse(["B cells"], log2fc=size).iloc[0] for size in (2, 0.02))
+    assert (large["responded"], large["other_types_named"]) == ("yes", 0)
+    assert large["power"] > 0.5
+    assert tiny["power"] == 0
