@@ -32,13 +32,14 @@ def command(path, seed):
         options = f"--target condition --background cell_type --donor donor --batch batch --seed {seed}".split()
         start = time.perf_counter()
         process = subprocess.Popen(
-            ["unbraid", "isolate", "--cells", path, "--out", folder, *options], stderr=subprocess.DEVNULL
+            ["unbraid", "isolate", "--cells", path, "--out", folder, *options], stdout=subprocess.DEVNULL
         )
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise RuntimeError("`unbraid isolate` failed")
         figures = {"seconds": time.perf_counter() - start, "GiB": usage.ru_maxrss / 2**20}
         result = json.loads((Path(folder) / "evaluation.json").read_text())["condition"]
+        figures["own prediction"] = result["scores"]["model"]["cells"]["auc"]
         return ad.read_h5ad(Path(folder) / "cells.h5ad"), figures | {key: result[key] for key in ("signal", "p_value")}
 
 

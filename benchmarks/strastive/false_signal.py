@@ -7,19 +7,22 @@ from common import QUIET, arguments, cached, strastive
 
 import unbraid as ub
 
-CELLS_PER_DONOR = 50
+CELLS_PER_DONOR = 30
 N_SHUFFLES = 20
 
 
-def verdict(model):
-    model.train(**QUIET)
+def verdict(model, n_folds=0):
+    if n_folds:
+        model.cross_validate(n_folds, **QUIET)
+    model.train(1 if n_folds else None, **QUIET)  # After folds, the verdict rests on them alone.
     result = model.evaluate(baselines=False).targets["condition"]
     return {key: result[key] for key in ("verdict", "p_value", "n_donors")} | result["scores"]["model"]["donors"]
 
 
-def autism(data, seed):
+def autism(data, seed, n_folds=0):
     cells = ad.read_h5ad(data / "velmeshev-autism.h5ad")
-    return verdict(strastive(cells[:, ub.tl.informative_genes(cells)].copy(), "condition", seed, batch_key="batch"))
+    cells = cells[:, ub.tl.informative_genes(cells)].copy()
+    return verdict(strastive(cells, "condition", seed, batch_key="batch"), n_folds)
 
 
 def covid(data, seed, shuffle):
@@ -36,6 +39,7 @@ def covid(data, seed, shuffle):
 if __name__ == "__main__":
     args = arguments(__doc__, ["unbraid"])
     runs = {("autism", seed): (autism, args.data, seed) for seed in args.seeds}
+    runs[("autism-folds", args.seeds[0])] = (autism, args.data, args.seeds[0], 4)
     runs |= {("covid-subsample", seed): (covid, args.data, seed, False) for seed in args.seeds}
     runs |= {("covid-shuffled", seed): (covid, args.data, seed, True) for seed in range(N_SHUFFLES)}
     table = pd.DataFrame.from_dict(

@@ -72,8 +72,15 @@ def test_paired_labels_are_shuffled_within_donors():
     donors = np.repeat(np.arange(3), 2)
     relabellings = Relabellings.draw(donors, np.tile([[0.0], [1.0]], (3, 1)), np.random.default_rng(0))
     assert len(relabellings.orders) == 8
-    assert (donors[relabellings.orders] == donors).all()
+    assert (relabellings.orders % 2).reshape(8, 3, 2).sum(axis=2).tolist() == [[1, 1, 1]] * 8
     assert not relabellings.can_reject
+
+
+def test_repeat_visits_keep_the_signal_between_donors():
+    donors = np.repeat(np.arange(8), 2)
+    ages = (10.0 * donors + np.tile([0, 1], 8))[:, None]
+    relabellings = Relabellings.draw(donors, ages, np.random.default_rng(0))
+    assert signal_p_value(ages, donors[:, None] * 1.0, relabellings, cross_validated=False) < 0.001
 
 
 def test_out_of_fold_signal_keeps_its_error_rate():

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING, Any, Literal
 
 import unbraid as ub
+from unbraid.cli._options import Flag, Keys
 
 if TYPE_CHECKING:
     from anndata import AnnData
     from mudata import MuData
 
-Keys = Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=True)]
 _FALLBACK_FOLDS = 4
 
 
@@ -40,7 +38,7 @@ def isolate(
     genes: int = 2000,
     likelihood: Literal["zinb", "nb", "poisson"] = "zinb",
     epochs: int | None = None,
-    overwrite: Annotated[bool, Parameter(negative=())] = False,
+    overwrite: Flag = False,
 ) -> None:
     """Find what changes with a target in single cells, and test it on held-out donors (StrastiveVI).
 

@@ -44,12 +44,15 @@ class Relabellings:
 
     @classmethod
     def draw(cls, donors: np.ndarray, design: np.ndarray, rng: np.random.Generator) -> "Relabellings":
-        """Shuffle labels within each donor that has several units, and among the donors that have one."""
+        """Exchange whole sets of labels among donors with equally many units, and shuffle each set."""
         codes = pd.factorize(donors)[0]
-        blocks = np.where(np.bincount(codes)[codes] > 1, codes, -1)
+        by_donor = np.argsort(codes, kind="stable")
+        sizes = np.bincount(codes)[codes[by_donor]]
         orders = np.tile(np.arange(len(codes)), (N_PERMUTATIONS, 1))
-        for block in np.unique(blocks):
-            orders[1:, blocks == block] = rng.permuted(orders[1:, blocks == block], axis=1)
+        for size in np.unique(sizes):
+            units = by_donor[sizes == size].reshape(-1, size)
+            partners = rng.permuted(np.tile(np.arange(len(units)), (N_PERMUTATIONS - 1, 1)), axis=1)
+            orders[1:, units] = rng.permuted(units[partners], axis=2)
         labels = np.unique(design, axis=0, return_inverse=True)[1].ravel()
         distinct = np.unique(labels[orders], axis=0, return_index=True)[1]
         # With few donors the draws cover every labelling, and counting each once makes the test exact.
