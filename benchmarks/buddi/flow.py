@@ -64,7 +64,7 @@ def run(data, cohort, reference_name):
 
 
 def coverage(measured, intervals):
-    """Carry each type's interval to its broad type (summing bounds, which is generous), and count the flow values inside."""
+    """Count the flow values inside the broad types' intervals. These are sums of bounds, which is generous."""
     whole_t = "T" in measured.columns
     share, lower, upper = (
         intervals.pivot(index="sample", columns="cell_type", values=key).loc[measured.index]

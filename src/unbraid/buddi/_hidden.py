@@ -39,7 +39,7 @@ def find_hidden(residuals: np.ndarray, classes: np.ndarray, units: np.ndarray) -
 
 
 def _best_split(values: np.ndarray) -> tuple[np.ndarray, float]:
-    """Cut centred rows in two, across their first two components. Returns the smaller side and its share of variance."""
+    """Cut centred rows in two across their first components. Returns the smaller side, and its share of variance."""
     gram, n = (values @ values.T).astype(float), len(values)
     angles, sizes = np.linspace(0, np.pi, _DIRECTIONS, endpoint=False), np.arange(1, n)
     best, members = -1.0, np.arange(_MIN_GROUP)

@@ -11,6 +11,7 @@ import scvi
 import torch
 from anndata import AnnData
 from scvi.data import AnnDataManager, fields
+from scvi.model.base import BaseModelClass
 from scvi.train import TrainRunner
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -79,7 +80,7 @@ class BuDDI(Outputs, SafeSaving):
         if decoder not in get_args(Decoder):
             raise InputError(f"`decoder` must be 'mixture' or 'dense', not {decoder!r}.")
         super().__init__(adata)
-        self._options = {
+        self._options: dict[str, Any] = {
             "decoder": decoder,
             "perturbation_space": perturbation_space,
             "n_hidden": n_hidden or _DEFAULTS[decoder]["n_hidden"],
@@ -244,7 +245,7 @@ class BuDDI(Outputs, SafeSaving):
         device = self.module.device
         try:
             self.module.cpu()
-            self._conclude(study, adjust_hidden, progress=settings.get("enable_progress_bar", True))
+            self._conclude(study, adjust_hidden, progress=trainer_kwargs.get("enable_progress_bar", True))
         finally:
             self.module.to(device)
 
@@ -253,7 +254,7 @@ class BuDDI(Outputs, SafeSaving):
         cpm = tensor(per_million(study.expression))
         every_code = encode(self.module, cpm)
         guess = self.module.rna_shares(every_code.pop("proportions")[bulk])[study.compared, :-1]
-        class_codes = {
+        class_codes: dict[str, Tensor] = {
             space: torch.stack(
                 [every_code[space][study.labels[space] == k].mean(0) for k in range(len(vocabulary.classes[space]))]
             )
@@ -378,7 +379,7 @@ class BuDDI(Outputs, SafeSaving):
                     "to `get_proportions` or `annotate`."
                 )
             cls.setup_anndata(adata, **registry["setup_args"])
-        SafeSaving.__init__(model, adata, registry)
+        BaseModelClass.__init__(model, adata, registry)
         model._options = state["options"]
         model._build(vocabulary)
         model._results = state["results"] and Results(**state["results"])

@@ -14,6 +14,8 @@ SLACK = "slack"
 
 _KL_WEIGHT = 100.0
 _SLACK_KL_WEIGHT = 0.1
+# The authors' code averages squared errors over genes, which makes their 0.1 this much against a sum.
+_DENSE_SLACK_KL_WEIGHT = 2.8
 _LABEL_WEIGHT = 1000.0
 _PLATFORM_SD = 0.7
 _TAIL_DF = 4
@@ -91,7 +93,7 @@ class BuDDIModule(BaseModuleClass):
             outputs[f"kl_{space}"] = (mean.square() + log_variance.exp() - 1 - log_variance).sum(1) / 2
         for space, classifier in self.classifiers.items():
             outputs[f"logits_{space}"] = classifier(outputs[space])
-        if self.is_mixture and self.training and supervised:
+        if self.training and supervised:
             # Real bulk comes from another platform, so the predictor learns to bear one.
             scaled = self.scale(cpm * (_PLATFORM_SD * torch.randn_like(cpm)).exp())
         with torch.set_grad_enabled(supervised and torch.is_grad_enabled()):
@@ -142,7 +144,8 @@ class BuDDIModule(BaseModuleClass):
             labels["proportions"] = nn.functional.kl_div(
                 inference_outputs["log_proportions"], tensors["proportions"], reduction="batchmean"
             )
-        penalty = sum(term * (_SLACK_KL_WEIGHT if space == SLACK else _KL_WEIGHT) for space, term in kl.items())
+        slack_weight = _SLACK_KL_WEIGHT if self.is_mixture else _DENSE_SLACK_KL_WEIGHT
+        penalty = sum(term * (slack_weight if space == SLACK else _KL_WEIGHT) for space, term in kl.items())
         loss = (reconstruction + penalty).mean() + _LABEL_WEIGHT * sum(labels.values())
         return LossOutput(loss=loss, reconstruction_loss=reconstruction, kl_local=kl, extra_metrics=labels)
 

@@ -210,7 +210,7 @@ class Outputs:
         Parameters
         ----------
         proportions
-            A cell type; or shares, as :meth:`get_proportions` gives them, in a mapping or a table with a row per profile.
+            A cell type; or shares, as :meth:`get_proportions` gives them, in a mapping or in a table's rows.
         sample
             A bulk sample, whose own offsets are added. By default the average sample.
         condition
@@ -263,9 +263,8 @@ class Outputs:
 
         own = {space: code.mean(0) if row is None else code[row] for space, code in results.codes.items()}
         profiles = np.full((n_rows, len(vocabulary.genes)), np.nan, np.float32)
-        if results.level_covariance is None or len(results.level_covariance) == len(vocabulary.cell_types):
-            if proportions[:, -1].any():
-                raise InputError("The model found no unknown cells, so it has no profile for them.")
+        if proportions[:, -1].any() and not results.shares["RNA"][_keys.UNKNOWN].any():
+            raise InputError("The model found no unknown cells, so it has no profile for them.")
         if module.is_mixture:
             genes = tensor(vocabulary.genes["measured"].to_numpy()).nonzero()[:, 0].to(device)
             shares = (proportions * with_unknown(tensor(vocabulary.cell_sizes)))[:, None].to(device)

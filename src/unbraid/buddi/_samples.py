@@ -41,8 +41,8 @@ def align(adata: AnnData, vocabulary: Vocabulary) -> Samples:
     unit = check_expression(adata.X, adata.obs_names, "bulk", adata.uns.get("unit"))
     if {unit, vocabulary.unit} == {"tpm", "counts"}:
         raise InputError(
-            f"The model was trained on {vocabulary.unit} and these samples are in {unit}, which differ by gene length. "
-            "Give them in the model's unit, or train a model on them."
+            f"The model was trained on {vocabulary.unit} and these samples are in {unit}, "
+            "which differ by gene length. Give them in the model's unit, or train a model on them."
         )
     summed, genes = sum_duplicate_genes(adata), vocabulary.genes
     columns = locate(genes.index, summed.var_names)
@@ -50,7 +50,7 @@ def align(adata: AnnData, vocabulary: Vocabulary) -> Samples:
     lacking = f"{len(missing)} of the {genes['selected'].sum()} genes that the model reads, such as {examples(missing)}"
     if len(missing) > MAX_MISSING * genes["selected"].sum():
         raise InputError(
-            f"The samples lack {lacking}; the limit is {MAX_MISSING:.0%}. Their genes are {examples(summed.var_names)}. "
+            f"The samples lack {lacking}; the limit is {MAX_MISSING:.0%}. They have {examples(summed.var_names)}. "
             "Check that they use the identifiers of the training bulk, with genes as the table's rows."
         )
     if len(missing):

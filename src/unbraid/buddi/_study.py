@@ -49,7 +49,8 @@ class Vocabulary:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         """Undo `to_state`."""
-        return cls(**state | {"coding": Coding(**state["coding"])})
+        values: dict[str, Any] = state | {"coding": Coding(**state["coding"])}
+        return cls(**values)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,13 @@ RESPONDER_COLUMNS = ["contrast", "cell_type", "responded", "group", "evidence"]
 
 
 def q_values(false_sign: np.ndarray) -> np.ndarray:
-    """Return, for each call, the mean chance of a false sign among the calls at least as sure."""
+    """Return, for each call, the mean chance of a false sign among the calls at least as sure.
+
+    A call that is as likely wrong as right keeps its own chance, or it could ride on many sure ones.
+    """
     ordered = np.sort(false_sign.astype(float))
     running = ordered.cumsum() / np.arange(1, len(ordered) + 1)
-    return running[np.searchsorted(ordered, false_sign, side="right") - 1]
+    return np.where(false_sign < 0.5, running[np.searchsorted(ordered, false_sign, side="right") - 1], false_sign)
 
 
 def posterior_rows(posterior: Posterior, genes: pd.Index, types: Sequence[str], wanted: Tensor) -> pd.DataFrame:

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from unbraid.buddi._cohort import Cohort, Noise, strongest, tensor

@@ -90,7 +90,8 @@ def response_heatmap(
     ax = ax or plt.subplots(figsize=(2.5 + 0.22 * len(genes), 1.2 + 0.3 * len(change)))[1]
     limit = max(0.5, float(change.abs().max(axis=None)))
     image = ax.imshow(change, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
-    ax.scatter(*np.nonzero(sure.to_numpy() < q)[::-1], s=5, c="black")
+    rows, columns = np.nonzero(sure.to_numpy() < q)
+    ax.scatter(columns, rows, s=5, c="black")
     ax.set_xticks(range(len(genes)), genes, rotation=90)
     ax.set_yticks(range(len(change)), change.index)
     ax.set_title(table["contrast"].iloc[0])

@@ -78,7 +78,7 @@ def mix_cells(
         pools = {k: own.get((donor, condition, name), shared.get((condition, name))) for k, name in enumerate(types)}
         pools = {k: pool for k, pool in pools.items() if pool is not None}
         observed = np.array([len(own.get((donor, condition, types[k]), ())) for k in pools], float)
-        rows = np.flatnonzero(source_of == source)
+        rows: list[int] = np.flatnonzero(source_of == source).tolist()
         numbers = np.array(
             [rng.multinomial(n_cells, _draw_proportions(kinds[i], observed, turns[i], rng)) for i in rows]
         )

@@ -37,7 +37,7 @@ def check_expression(matrix: Any, rows: pd.Index, name: str, declared: str | Non
         raise InputError(f"The {name} has rows with no reads: {examples(rows[totals == 0])}. Leave them out.")
     if not np.array_equal(values, values.round()) and values.max() < _LARGEST_LOG:
         raise InputError(
-            f"The {name} looks logged or scaled: it has fractions, and its largest value is {values.max():.3g}. {remedy}"
+            f"The {name} looks logged or scaled: it has fractions, and none is above {values.max():.3g}. {remedy}"
         )
     if declared is not None:
         if declared.lower() not in get_args(Unit):

@@ -73,7 +73,8 @@ def cohort(
     changes = rng.choice([-1, 1, 1], rates.shape) * rng.uniform(0.7, 2, rates.shape) * (rng.random(rates.shape) < 0.1)
     changes *= np.isin(types, respond)[:, None]
     platform, shift = rng.lognormal(0, _PLATFORM_SD, n_genes), np.geomspace(1.2, 0.8, n_types)
-    sheet, counts, shares = [], [], []
+    sheet: list[tuple[str, str, float]] = []
+    counts, shares = [], []
     for person in range(n_subjects):
         for level, dose in enumerate(doses):
             if not (paired and level):
