@@ -32,21 +32,21 @@ def test_the_volcano_names_planted_genes(results):
     ax = plt.subplots()[1]
     assert ub.pl.volcano(results, "Monocytes", ax=ax) is ax
     named = [text.get_text() for text in ax.texts]
-    assert (results.varm["true_log2fc"].loc[named, "Monocytes"] != 0).sum() == 8
+    assert (results.varm["true_log2fc"].loc[named, "Monocytes"] != 0).sum() == 10
     assert not ub.pl.volcano(results, "B cells").texts
 
 
 def test_the_heat_map_shows_the_fold_changes(results):
     ax = ub.pl.response_heatmap(results)
     genes, types = ([label.get_text() for label in labels] for labels in (ax.get_xticklabels(), ax.get_yticklabels()))
-    np.testing.assert_allclose(ax.images[0].get_array(), results.varm["log2fc_treated"].loc[genes, types].T)
+    np.testing.assert_allclose(ax.collections[0].get_array(), results.varm["log2fc_treated"].loc[genes, types].T)
 
 
 def test_spaces_scores_and_training_are_drawn(results, model):
     axes = ub.pl.latent_spaces(results, ["condition", "subject"])
     assert [ax.get_title() for ax in axes[0]] == ["sample", "perturbation", "technology", "slack", "proportions"]
     scores = ub.tl.source_f1(results, {"perturbation": "condition"}, n_repeats=2)
-    np.testing.assert_array_equal(ub.pl.source_f1(results).images[0].get_array(), scores)
+    np.testing.assert_array_equal(ub.pl.source_f1(results).collections[0].get_array(), scores)
     assert {line.get_label() for line in ub.pl.training(model.history).lines} == {"train", "bulk", "validation"}
 
 

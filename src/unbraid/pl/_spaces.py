@@ -9,44 +9,59 @@ from matplotlib.axes import Axes
 from sklearn.decomposition import PCA
 
 from unbraid._core._checks import InputError, require_column
+from unbraid.pl._common import draw_matrix, literal_names, new_axes, palette, side_legend
 from unbraid.tl._sources import latent_spaces as stored_spaces
 
 _MAX_LEGEND = 12
 
 
+@literal_names
 def latent_spaces(adata: AnnData, color: str | Sequence[str], *, ax: np.ndarray | None = None) -> np.ndarray:
-    """Draw each space's first two principal components: a column per space, and a row per `obs` column in `color`."""
+    """Draw each space's first two principal components: a column per space, and a row per `obs` column in `color`.
+
+    Rows with no label are grey. `ax` is an array with an axes for each panel.
+    """
     keys, spaces = [color] if isinstance(color, str) else list(color), stored_spaces(adata)
     shape = len(keys), len(spaces)
-    axes = plt.subplots(*shape, figsize=(2.2 * shape[1], 2.2 * shape[0]))[1] if ax is None else ax
-    axes = np.reshape(axes, shape)
-    for column, (space, code) in zip(axes.T, spaces.items(), strict=True):
-        points = PCA(2, random_state=0).fit_transform(code)
-        column[0].set_title(space)
-        for panel, key in zip(column, keys, strict=True):
-            codes, levels = require_column(adata.obs, key, "`adata.obs`", complete=False).factorize(sort=True)
-            palette = plt.get_cmap("tab10" if len(levels) <= 10 else "viridis", max(10, len(levels)))
-            panel.scatter(*points[codes < 0].T, s=8, color="0.85")
-            for code_, level in enumerate(levels):
-                panel.scatter(*points[codes == code_].T, s=8, color=palette(code_), label=str(level))
-            panel.set(xticks=[], yticks=[])
+    if adata.n_obs < 2:
+        raise InputError("A space can be drawn for two samples or more.")
+    if ax is None:
+        ax = plt.subplots(*shape, figsize=(1.6 + 1.8 * shape[1], 0.3 + 1.8 * shape[0]), layout="constrained")[1]
+    if np.size(np.asarray(ax)) != np.prod(shape):
+        raise InputError(f"This plot has {shape[0]} by {shape[1]} panels. Give as many axes, from `plt.subplots`.")
+    axes = np.reshape(np.asarray(ax), shape)
+    components = [PCA(2, random_state=0).fit_transform(code) for code in spaces.values()]
+    size = np.clip(3000 / adata.n_obs, 4, 16)
     for row, key in zip(axes, keys, strict=True):
+        values = require_column(adata.obs, key, "`adata.obs`", complete=False)
+        codes, levels = values.factorize(sort=True)
+        is_quantity = values.dtype.kind in "iuf" and len(levels) > _MAX_LEGEND
+        colors = np.array([*palette(len(levels)), (0.85, 0.85, 0.85, 1)])
+        for panel, points in zip(row, components, strict=True):
+            panel.scatter(*points[codes < 0].T, s=size, color=colors[-1], linewidths=0)
+            shade = (values.to_numpy(float, na_value=np.nan) if is_quantity else colors[codes])[codes >= 0]
+            drawn = panel.scatter(*points[codes >= 0].T, s=size, c=shade, linewidths=0)
+            panel.set(xticks=[], yticks=[])
         row[0].set_ylabel(key)
-        if adata.obs[key].nunique() <= _MAX_LEGEND:
-            row[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
+        if is_quantity:
+            row[-1].figure.colorbar(drawn, ax=row[-1])
+        elif len(levels) <= _MAX_LEGEND:
+            side_legend(row[-1], [row[-1].scatter([], [], s=16, color=c) for c in colors[:-1]], levels)
+    for panel, space in zip(axes[0], spaces, strict=True):
+        panel.set_title(space)
     return axes
 
 
+@literal_names
 def source_f1(adata: AnnData, *, ax: Axes | None = None) -> Axes:
     """Draw the matrix that :func:`unbraid.tl.source_f1` stored."""
     if "source_f1" not in adata.uns:
         raise InputError("There is no F1 matrix in these data. Call `unbraid.tl.source_f1` first.")
     scores = adata.uns["source_f1"]
-    ax = ax or plt.subplots(figsize=(1.5 + 0.7 * scores.shape[1], 3))[1]
-    ax.imshow(scores, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    ax = ax or new_axes(1.5 + 0.7 * scores.shape[1], 3.2)
+    draw_matrix(ax, scores, cmap="Blues", vmin=0, vmax=1)
     for (row, column), value in np.ndenumerate(scores.to_numpy()):
         ax.text(column, row, f"{value:.2f}", ha="center", va="center", color="white" if value > 0.6 else "black")
     ax.set_xticks(range(scores.shape[1]), scores.columns, rotation=30, ha="right")
-    ax.set_yticks(range(len(scores)), scores.index)
     ax.set(xlabel="source", ylabel="space", title="F1")
     return ax

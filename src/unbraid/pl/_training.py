@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 import pandas as pd
-from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from unbraid._core._checks import InputError, examples
+from unbraid.pl._common import literal_names, new_axes
 
 
+@literal_names
 def training(history: Mapping[str, pd.DataFrame] | None, term: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Draw one term of `model.history` by epoch, for each set of rows that it was measured on.
 
@@ -20,10 +22,11 @@ def training(history: Mapping[str, pd.DataFrame] | None, term: str | None = None
     term = term or ("objective" if "objective" in terms else "loss")
     if term not in terms:
         raise InputError(f"The history has no term {term!r}, only {examples(terms, 30)}.")
-    ax = ax or plt.subplots(figsize=(4, 3))[1]
+    ax = ax or new_axes(4, 3)
     for name, values in history.items():
         if name.rpartition("_")[0] == term:
             ax.plot(values.index + 1, values.iloc[:, 0].astype(float), label=name.rpartition("_")[2])
     ax.set(xlabel="epoch", ylabel=term)
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     ax.legend(frameon=False)
     return ax

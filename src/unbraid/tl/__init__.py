@@ -1,6 +1,6 @@
 """Analyses of stored results."""
 
-from unbraid.tl._bulk import proportions, responses
+from unbraid.tl._bulk import composition, proportions, responses
 from unbraid.tl._enrichment import enrichment, read_gene_sets
 from unbraid.tl._informative import informative_genes
 from unbraid.tl._modules import gene_modules
@@ -9,6 +9,7 @@ from unbraid.tl._spatial import spatial_blocks, spatial_graph
 from unbraid.tl._treatment import treatment_effect
 
 __all__ = [
+    "composition",
     "enrichment",
     "gene_modules",
     "informative_genes",

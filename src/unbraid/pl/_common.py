@@ -1,0 +1,72 @@
+"""What the plots share."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import to_rgba_array
+from matplotlib.text import Text
+
+P = ParamSpec("P")
+Drawn = TypeVar("Drawn", Axes, np.ndarray)
+# Paul Tol's "muted" scheme.
+_COLOUR_BLIND_SAFE = ["#CC6677", "#332288", "#DDCC77", "#117733", "#88CCEE", "#882255", "#44AA99", "#999933", "#AA4499"]
+
+
+def literal_names(plot: Callable[P, Drawn]) -> Callable[P, Drawn]:
+    """Keep a plot's labels as they are written: matplotlib would typeset a name with two dollar signs as a formula."""
+
+    @wraps(plot)
+    def literal(*args: P.args, **kwargs: P.kwargs) -> Drawn:
+        drawn = plot(*args, **kwargs)
+        for ax in np.ravel(np.asarray(drawn)):
+            for text in ax.findobj(Text):
+                # The axes' own numbers are formulas too, on a log scale.
+                if "$" in text.get_text() and "\\mathdefault" not in text.get_text():
+                    text.set_parse_math(False)
+        return drawn
+
+    return literal
+
+
+def new_axes(width: float, height: float) -> Axes:
+    """Start a figure, sized in inches, that makes room for its labels and legend."""
+    ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def palette(n: int) -> list[Any]:
+    """Return `n` colours, none of them grey, which is kept for what is unknown. Beyond 50 or so they repeat."""
+    if n <= len(_COLOUR_BLIND_SAFE):
+        return list(to_rgba_array(_COLOUR_BLIND_SAFE[:n]))
+    tab20 = colormaps["tab20"](np.arange(20))
+    colors = [*tab20[::2], *tab20[1::2], *colormaps["tab20b"](np.arange(20)), *colormaps["tab20c"](np.arange(20))]
+    colors = [color for color in colors if np.ptp(color[:3]) > 0.05]
+    return [colors[k % len(colors)] for k in range(n)]
+
+
+def side_legend(ax: Axes, handles: Iterable[Any], names: Iterable[object], **options: Any) -> None:
+    """Put a legend to the right of the axes, in columns of up to 16 names."""
+    labels = [str(name) for name in names]
+    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": 1 + (len(labels) - 1) // 16}
+    ax.legend(list(handles), labels, frameon=False, fontsize="small", **place | options)
+
+
+def draw_matrix(ax: Axes, table: pd.DataFrame, **style: Any) -> QuadMesh:
+    """Draw a table as coloured cells, centred on whole numbers. Unlike an image, they stay shapes in a vector file."""
+    rows, columns = (np.arange(size) for size in table.shape)
+    edges = (np.arange(size + 1) - 0.5 for size in table.shape[::-1])
+    mesh = ax.pcolormesh(*edges, table.to_numpy(float), edgecolors="white", linewidth=0.5, **style)
+    ax.set_xticks(columns, map(str, table.columns))
+    ax.set_yticks(rows, map(str, table.index))
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    return mesh
