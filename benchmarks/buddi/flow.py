@@ -3,16 +3,23 @@
 Both sides are summed into the broad types that the cohort measured (B, CD4 T, CD8 T, NK,
 monocytes; Hoek has T cells whole) and rescaled to one. Other types are left out.
 Prints the RMSE over samples and types, and Pearson's r across samples, averaged over types.
-NNLS runs on BuDDI's markers, and is scored as returned and divided by cell size.
+Each peer is scored as returned and divided by cell size, and the better of the two counts for each pair.
+NNLS and BayesPrism run on BuDDI's markers. Scaden trains once, on the genes that both cohorts have.
 """
 
 import re
+from pathlib import Path
 
+import anndata as ad
 import numpy as np
 import pandas as pd
 from common import cached, fit, parser, read_cohort, read_reference
+from peers import run_peer
 from scipy.optimize import nnls
 
+import unbraid as ub
+
+COHORTS, REFERENCES = ("finotello-tpm", "hoek"), ("hao", "pbmc3k", "kang-ifnb")
 BROAD = {
     "CD8 T": r"CD8",
     "CD4 T": r"CD4(?!\d)|Treg",
@@ -45,22 +52,33 @@ def score(measured, estimated):
     }
 
 
-def least_squares(bulk, reference, markers):
-    genes = markers.intersection(reference.var_names)
-    means = reference[:, genes].to_df().groupby(reference.obs["cell_type"], observed=True).mean()
-    sizes = pd.Series(np.ravel(reference.X.sum(axis=1)), reference.obs_names)
-    sizes = sizes.groupby(reference.obs["cell_type"], observed=True).mean()
-    signature = means.div(sizes, axis=0).to_numpy().T
-    rna = pd.DataFrame([nnls(signature, row)[0] for row in bulk[:, genes].X], bulk.obs_names, list(means.index))
-    return rna, rna / sizes.to_numpy()
+def cell_sizes(reference):
+    totals = pd.Series(np.ravel(reference.X.sum(axis=1)), reference.obs_names)
+    return totals.groupby(reference.obs["cell_type"].astype(str)).mean()
 
 
-def run(data, cohort, reference_name):
-    bulk, reference = read_cohort(data, cohort), read_reference(data, reference_name)
-    model = fit(bulk, reference)
-    as_returned, by_size = least_squares(bulk, reference, model.adata.var_names[model.adata.var["marker"]])
-    shares = {"BuDDI": model.get_proportions(), "NNLS": as_returned, "NNLS by size": by_size}
-    return shares, model.get_proportion_intervals()
+def run(data, cohort, reference):
+    model = fit(read_cohort(data, cohort), read_reference(data, reference))
+    return model.get_proportions(), model.get_proportion_intervals()
+
+
+def run_other(args, method, cohorts, reference_name):
+    """Return a peer's shares for the samples of `cohorts`, and its time if it is a program."""
+    bulk = ad.concat([read_cohort(args.data, cohort) for cohort in cohorts], uns_merge="same")
+    reference = read_reference(args.data, reference_name)
+    if method in ("nnls", "bayesprism"):
+        var = ub.pp.combine(bulk, reference, cell_type_key="cell_type", n_pseudobulks=10).var
+        bulk = bulk[:, var.index[var["marker"]].intersection(reference.var_names)]
+    if method != "nnls":
+        return run_peer(args.environments, method, bulk, reference)
+    means = reference[:, bulk.var_names].to_df().groupby(reference.obs["cell_type"].astype(str)).mean()
+    signature = means.div(cell_sizes(reference), axis=0).to_numpy().T
+    return pd.DataFrame([nnls(signature, row)[0] for row in bulk.X], bulk.obs_names, means.index), None
+
+
+def peer_result(args, method, cohort, reference):
+    cohorts = COHORTS if method == "scaden" else (cohort,)
+    return cached(args, "-".join(["flow", method, *cohorts, reference]), run_other, args, method, cohorts, reference)
 
 
 def coverage(measured, intervals):
@@ -78,19 +96,31 @@ def coverage(measured, intervals):
     return {"covered": ((lower <= truth) & (truth <= upper)).mean(axis=None), "width": (upper - lower).mean(axis=None)}
 
 
+def row(args, method, cohort, reference):
+    measured = pd.read_csv(args.data / cohort / "fractions.csv", index_col=0)
+    if method == "buddi":
+        shares, intervals = cached(args, f"flow-{cohort}-{reference}", run, args.data, cohort, reference)
+        return score(measured, shares) | coverage(measured, intervals) | {"unknown": shares["unknown"].mean()}
+    shares, seconds = peer_result(args, method, cohort, reference)
+    forms = shares, shares / cell_sizes(read_reference(args.data, reference))
+    return min((score(measured, form) for form in forms), key=lambda figures: figures["rmse"]) | (seconds or {})
+
+
 if __name__ == "__main__":
-    args, rows = parser(__doc__).parse_args(), []
-    for cohort in ("finotello-tpm", "hoek"):
-        measured = pd.read_csv(args.data / cohort / "fractions.csv", index_col=0)
-        for reference in ("hao", "pbmc3k", "kang-ifnb"):
-            shares, intervals = cached(args, f"flow-{cohort}-{reference}", run, args.data, cohort, reference)
-            for method, table in shares.items():
-                own = coverage(measured, intervals) | {"unknown": table["unknown"].mean()} if method == "BuDDI" else {}
-                rows.append({"method": method, "cohort": cohort, "reference": reference} | score(measured, table) | own)
-    table = pd.DataFrame(rows).sort_values("method", kind="stable")
-    print(table.to_string(index=False), table.groupby("method").mean(numeric_only=True), sep="\n")
-    unknown = cached(args, "flow-newman-pbmc3k", run, args.data, "newman", "pbmc3k")[0]["BuDDI"]["unknown"]
-    neutrophils = pd.read_csv(args.data / "newman" / "fractions.csv", index_col=0)["Neutrophils"]
-    print(
-        f"newman: unknown {unknown.mean():.2f}, neutrophils {neutrophils.mean():.2f}, r {unknown.corr(neutrophils):.2f}"
+    options = parser(__doc__)
+    options.add_argument("--methods", nargs="+", default=["buddi", "nnls", "rectangle", "scaden", "bayesprism"])
+    options.add_argument("--environments", type=Path, default=Path(".peers"), help="where the peers are installed")
+    args = options.parse_args()
+    table = pd.DataFrame(
+        {"method": method, "cohort": cohort, "reference": reference} | row(args, method, cohort, reference)
+        for method in args.methods
+        for reference in (REFERENCES[:1] if method in ("scaden", "bayesprism") else REFERENCES)
+        for cohort in COHORTS
     )
+    print(table.to_string(index=False))
+    for title, rows in (("All pairs run", table), ("With hao", table.query("reference == 'hao'"))):
+        print(f"\n{title}", rows.groupby("method").mean(numeric_only=True), sep="\n")
+    if "buddi" in args.methods:
+        unknown = cached(args, "flow-newman-pbmc3k", run, args.data, "newman", "pbmc3k")[0]["unknown"]
+        truth = pd.read_csv(args.data / "newman" / "fractions.csv", index_col=0)["Neutrophils"]
+        print(f"newman: unknown {unknown.mean():.3f}, neutrophils {truth.mean():.2f}, r {unknown.corr(truth):.2f}")

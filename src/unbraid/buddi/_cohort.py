@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import optimize, special
+from scipy import optimize, sparse, special
 from torch import Tensor
 
 from unbraid.buddi._design import Design
@@ -45,7 +45,7 @@ class Cohort:
         """Samples by effects."""
         return tensor(self.design.effects)
 
-    def genes(self, which: Tensor) -> "Cohort":
+    def genes(self, which: Tensor | slice) -> "Cohort":
         """Keep some genes."""
         return Cohort(self.cpm[which], self.pseudocount, self.design)
 
@@ -58,17 +58,29 @@ class Noise:
     """
 
     def __init__(self, design: Design, weights: Tensor) -> None:
-        member = torch.nn.functional.one_hot(torch.tensor(design.units)).T.double()
-        average = member * weights / (member @ weights.double())[:, None]
+        units, weight = design.units, weights.double().numpy()
+        average = weight / np.bincount(units, weight)[units]
         # Repeats share their biology, so a unit weighs as one sample.
-        root_weight = (average @ weights.double()).sqrt()[:, None]
-        rotation, self.load = root_weight * average, torch.zeros(len(member))
-        subjects = root_weight * (average @ torch.nn.functional.one_hot(torch.tensor(design.subjects)).double())
-        if subjects.shape[0] > subjects.shape[1]:
-            load, basis = torch.linalg.eigh(subjects @ subjects.T)
-            rotation, self.load = basis.T @ rotation, torch.where(load > 1e-6, load, 0).float()
-        self.rotation = rotation.float()
-        self.matrix = self.rotation @ tensor(design.matrix)
+        root_weight = np.sqrt(np.bincount(units, average * weight))
+        rotation, load = (
+            sparse.csr_array((root_weight[units] * average, (units, np.arange(len(units))))),
+            0 * root_weight,
+        )
+        # Units are numbered subject by subject.
+        n_units = np.unique(design.subjects[np.unique(units, return_index=True)[1]], return_counts=True)[1]
+        if n_units.max() > 1:
+            blocks = np.split(root_weight, n_units.cumsum()[:-1])
+            rotation = sparse.block_diag([np.linalg.qr(block[:, None], "complete").Q.T for block in blocks]) @ rotation
+            load[n_units.cumsum() - n_units] = [block @ block for block in blocks]
+        self._sparse = rotation.tocsr().astype(np.float32)
+        self.rotation, self.load = tensor(rotation.toarray()), tensor(load)
+        self.matrix = self.rotate(tensor(design.matrix), 0)
+
+    def rotate(self, values: Tensor, dim: int) -> Tensor:
+        """Turn the samples along `dim` into rows, in a time that grows only in proportion to their number."""
+        values = values.movedim(dim, 0)
+        rows = torch.from_numpy(self._sparse @ values.reshape(len(values), -1).numpy())
+        return rows.reshape(len(rows), *values.shape[1:]).movedim(0, dim)
 
     def coefficients(self, variance: Tensor | None = None) -> Tensor:
         """Return the map from samples to the design's coefficients, given the variance of each row."""

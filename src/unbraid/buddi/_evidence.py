@@ -77,7 +77,7 @@ class Evidence:
         self.quadratic = Quadratic(moments[:, :n_types, :n_types], moments[:, :n_types, -1], moments[:, -1, -1])
 
     def _whiten(self, columns: Tensor) -> Tensor:
-        return (self.noise.rotation @ columns * self.weight[..., None]).double()
+        return (self.noise.rotate(columns, 1) * self.weight[..., None]).double().contiguous()
 
     def score(self, patterns: Patterns, *, moments: bool = False) -> Scores:
         """Score patterns with the sum over types kept exact; only the spread about each is linearised."""
@@ -116,7 +116,7 @@ class Evidence:
         n_genes, n_samples, _ = before.shape
         folds = (self.column[:, None, None] * centre.T).exp()
         target, before = (self.cohort.log + self.recentring).T, before.transpose(0, 1)
-        column = (self.noise.rotation @ self.column * self.weight)[:, None]
+        column = (self.noise.rotate(self.column, 0) * self.weight)[:, None]
         free_column = column - (column @ self.explained.mT) @ self.explained
         projections = torch.cat([free_column, self.explained], 1)
         distance, score = torch.empty(2, n_genes, len(centre))
@@ -124,8 +124,7 @@ class Evidence:
         for start in range(0, n_genes, size):
             rows = slice(start, start + size)
             residuals = target[:, rows, None] - (before[:, rows] @ folds).add_(self.cohort.pseudocount).log_()
-            residuals = (self.noise.rotation @ residuals.flatten(1)).unflatten(1, residuals.shape[1:])
-            residuals = residuals.transpose(0, 1).mul_(self.weight[rows, :, None])
+            residuals = self.noise.rotate(residuals, 0).transpose(0, 1).mul_(self.weight[rows, :, None])
             projected = projections[rows] @ residuals
             score[rows] = projected[:, 0]
             distance[rows] = residuals.square_().sum(1) - projected[:, 1:].square().sum(1)

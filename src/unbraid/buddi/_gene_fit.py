@@ -88,7 +88,7 @@ def fit_genes(cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, steps:
     width = n_types * (1 + fit.response.shape[1]) + noise.matrix.shape[1]
     for _ in range(steps):
         results = [
-            _step(cohort.genes(torch.arange(len(level))[rows]), noise, fit.genes(rows), shares)
+            _step(cohort.genes(rows), noise, fit.genes(rows), shares)
             for rows in fit.chunks(width * max(width, len(shares)))
         ]
         step, uncertainty, residuals, leverage = (torch.cat(part) for part in zip(*results, strict=True))
@@ -109,8 +109,8 @@ def _step(cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor) -> tuple[T
     n_genes, n_effects, n_types = fit.response.shape
     covariates = tensor(cohort.design.covariates).expand(n_genes, -1, -1)
     by_effect = [parts * effect[:, None] for effect in cohort.effects.T]
-    jacobian = noise.rotation @ torch.cat([parts, *by_effect, parts.sum(2, keepdim=True), covariates], 2)
-    residuals = (residuals @ noise.rotation.T)[..., None]
+    jacobian = noise.rotate(torch.cat([parts, *by_effect, parts.sum(2, keepdim=True), covariates], 2), 1).contiguous()
+    residuals = noise.rotate(residuals, 1)[..., None]
 
     n_flat = 1 + covariates.shape[2]
     variance = [fit.prior_variance, fit.response_variance.flatten(1), torch.full((n_genes, n_flat), FLAT_VARIANCE)]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from unbraid.buddi._evidence import SCALES, Patterns, Quadratic, Scores, log_likelihood
 from unbraid.buddi._optimise import minimise
@@ -39,17 +40,17 @@ def fit_weights(likelihood: Tensor, start: Tensor, floor: tuple[Tensor, float] |
     `likelihood` is genes by components, and `start` components by hypotheses, zero where a component is barred.
     `floor` flags components, in that shape, that must together keep at least the given weight.
     """
-    weights = start / start.sum(0)
+    # With hypotheses as rows, the matrix products run about three times as fast.
+    weights, allowed = (start / start.sum(0)).T.contiguous(), start.T > 0
     for _ in range(80):
         # A power above one over-relaxes the step, which about halves the iterations.
-        weights = weights * (likelihood.T @ (likelihood @ weights).reciprocal() / len(likelihood)) ** 1.8
-        weights = torch.where(start > 0, weights.clamp(min=1e-12), 0)
-        weights = weights / weights.sum(0)
+        weights = weights * ((weights @ likelihood.T).reciprocal() @ likelihood / len(likelihood)) ** 1.8
+        weights = normalize(weights.clamp(min=1e-12) * allowed, p=1).contiguous()
         if floor is not None:
-            held = (weights * floor[0]).sum(0)
+            held = (weights * floor[0].T).sum(1, keepdim=True)
             wanted = held.clamp(min=floor[1])
-            weights = weights * torch.where(floor[0], wanted / held, (1 - wanted) / (1 - held).clamp(min=1e-9))
-    return weights, (likelihood @ weights).log().double().sum(0)
+            weights *= torch.where(floor[0].T, wanted / held, (1 - wanted) / (1 - held).clamp(min=1e-9))
+    return weights.T, (weights @ likelihood.T).log().double().sum(1)
 
 
 class Tilt:

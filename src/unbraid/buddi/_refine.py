@@ -117,7 +117,7 @@ def solve_genes(
     answers = []
     for effect in effects:
         response = Response(cohort, noise, fit, shares, df, effect)
-        prior, verdicts = response.learn(_best_expressed(cohort, _INFORMATIVE_GENES), solution.twins)
+        prior, verdicts = response.learn(_best_expressed(cohort, _INFORMATIVE_GENES), solution.twins, final=True)
         answers.append(Answer(response.posterior(prior, verdicts.chance), verdicts))
         tick()
     return fit, answers
@@ -134,7 +134,8 @@ def _move_to_posterior(
     posteriors = []
     for effect in range(cohort.effects.shape[1]):
         response = Response(cohort, noise, fit, shares, df, effect)
-        posteriors.append(response.posterior(response.learn(_best_expressed(cohort, _CORE_GENES), twins)[0]))
+        prior, _ = response.learn(_best_expressed(cohort, _CORE_GENES), twins, final=False)
+        posteriors.append(response.posterior(prior))
     mean = torch.stack([posterior.mean for posterior in posteriors], 1)
     variance = torch.stack([posterior.variance for posterior in posteriors], 1)
     fit = replace(fit, response=mean, response_mean=mean, response_variance=variance + 0.01)

@@ -20,6 +20,7 @@ _SITS_OUT = 0.45
 _COST_PER_TYPE = 0.1
 """Log likelihood per gene that a pattern pays for each type in it, so that ties go to the simpler one."""
 _COST_OF_UNPROVEN_TYPE = 0.2
+_LEAST_PART_OF_PATTERNS = 0.15
 _ERRATIC_SD = 0.28
 _OWNER_SHARE = 0.7
 _MAX_KEPT = 100
@@ -37,14 +38,21 @@ class Posterior(NamedTuple):
     upper: Tensor
 
 
+class View(NamedTuple):
+    """One weighting of the prior's components, and its part in the average of posteriors."""
+
+    part: float
+    log_weights: Tensor
+    tilt: Tilt
+
+
 @dataclass(frozen=True)
 class Prior:
     """A mixture of patterns and then shared components."""
 
     patterns: Patterns
     root: Tensor
-    log_weights: Tensor
-    tilt: Tilt
+    views: list[View]
 
 
 class Response:
@@ -77,8 +85,11 @@ class Response:
                 ),
             )
 
-    def learn(self, informative: Tensor, twins: Tensor) -> tuple[Prior, Verdicts]:
-        """Decide who responded, and fit the prior, on the flagged genes."""
+    def learn(self, informative: Tensor, twins: Tensor, *, final: bool) -> tuple[Prior, Verdicts]:
+        """Decide who responded, and fit the prior, on the flagged genes.
+
+        Until the `final` pass, patterns count only if a type is silent: their errors would feed on themselves.
+        """
         genes = informative.nonzero()[:, 0]
         patterns, traits = candidate_patterns(self.fit.profile[genes]), self.traits[genes]
         n_patterns, n_types = patterns.types.shape
@@ -106,34 +117,41 @@ class Response:
             patterns.effect.abs()[:, None],
         )
         offered += shared_without(nobody)
-        verdicts = decide(offered, shared_without, self._rotation_test(genes), twins)
+        verdicts = decide(offered, shared_without, *self._rotation_test(genes), twins)
 
-        # Real responses are mostly shared, and patterns overfit them. So patterns are used only once a type
-        # is shown to be silent; and where few types respond, the shared components, being linearised, are not.
-        allowed = torch.ones(len(offered.moves), dtype=torch.bool)
-        if not verdicts.no.any():
-            allowed[1:n_patterns] = False
-        else:
-            allowed[n_patterns:] = verdicts.yes.sum() > 2
+        if verdicts.no.any():
             root = root * ~verdicts.no[:, None]
             logs[:, n_patterns:] = log_likelihood(quadratic.shared(root), best, self.df)
             logs[:, :n_patterns] -= _COST_OF_UNPROVEN_TYPE * patterns.types @ (~verdicts.yes).float()
+        # Where few types respond, the shared components, being linearised, only blur the patterns.
+        allowed = torch.ones(len(offered.moves), dtype=torch.bool)
+        allowed[n_patterns:] = verdicts.yes.sum() > 2 or not verdicts.no.any()
         # Each member of a group gets its turn at explaining the response, which widens all their intervals.
         silent = [nobody] + [_flags(group, n_types) & ~_flags([k], n_types) for group in verdicts.groups for k in group]
         start = offered.start(torch.stack(silent)) * allowed[:, None]
         weights = fit_weights((logs - top).clamp(-40, 40).exp(), start[:, (start > 0).sum(0) > 1])[0].mean(1)
-
         kept = strongest(weights * (weights > 2e-5), _MAX_KEPT)
         kept[0] = kept[n_patterns:] = True
-        log_weights, tilt = fit_tilt(logs[:, kept], weights[kept] + 1e-20, traits)
-        return Prior(patterns[kept[:n_patterns]], root, log_weights, tilt), verdicts
 
-    def _rotation_test(self, genes: Tensor) -> Tensor:
-        """Test each type on the genes whose reads are mostly its own."""
+        # Real responses are mostly shared, and patterns overfit them, so the likelihood cannot choose between the
+        # two. Their posteriors are averaged instead: the more types are shown to be silent, the more patterns count.
+        n_no, n_yes = int(verdicts.no.sum()), int(verdicts.yes.sum())
+        part = min(1, max(final * _LEAST_PART_OF_PATTERNS, 2 * n_no / max(n_no + n_yes, 1)))
+        views = [View(part, *fit_tilt(logs[:, kept], weights[kept] + 1e-20, traits))] if part else []
+        if part < 1:
+            few = _flags([0, *range(n_patterns, len(kept))], len(kept))
+            weights = fit_weights((logs[:, few] - top).clamp(-40, 40).exp(), few[few, None].float())[0][:, 0]
+            log_weights = torch.full((int(kept.sum()),), -torch.inf)
+            log_weights[few[kept]], tilt = fit_tilt(logs[:, few], weights + 1e-20, traits)
+            views.append(View(1 - part, log_weights, tilt))
+        return Prior(patterns[kept[:n_patterns]], root, views), verdicts
+
+    def _rotation_test(self, genes: Tensor) -> tuple[Tensor, int]:
+        """Test each type on the genes whose reads are mostly its own. Returns p-values and degrees of freedom."""
         cohort = self.cohort.genes(genes)
         residuals = cohort.log - (self.fit.profile[genes] @ self.shares.T + cohort.pseudocount).log()
         free, column = self.noise.contrast(self.effect, self.row_variance)
-        return rotation_test(residuals @ free.T, column, cohort.log.mean(1), self.parts[genes] ** 2)
+        return rotation_test(residuals @ free.T, column, cohort.log.mean(1), self.parts[genes] ** 2), len(column) - 1
 
     def posterior(self, prior: Prior, responds: Tensor | None = None) -> Posterior:
         """Apply the prior to every gene.
@@ -147,7 +165,9 @@ class Response:
         scores = join(evidence.score(prior.patterns, moments=True), evidence.quadratic.shared(prior.root, moments=True))
         best = scores.distance.amin(1, keepdim=True)
         logs = log_likelihood(scores, best, self.df)
-        weights = (logs + prior.tilt(prior.log_weights, self.traits[genes])).softmax(1)
+        weights = torch.zeros_like(logs)
+        for part, log_weights, tilt in prior.views:
+            weights += part * (logs + tilt(log_weights, self.traits[genes])).softmax(1)
         variances = scores.variance.clamp(min=0) * (self.df + 2) / self.df
         mean = (weights[..., None] * scores.mean).sum(1)
         variance = (weights[..., None] * (variances + (scores.mean - mean[:, None]).square())).sum(1)

@@ -9,13 +9,13 @@ from anndata import AnnData
 from scipy import sparse
 
 from unbraid._core._checks import InputError, examples, require_column
+from unbraid._core._limits import MAX_SAMPLES
 from unbraid.buddi._design import Coding, Design, read_coding, read_design
 from unbraid.pp import _keys
 from unbraid.pp._profiles import Profiles, reference_profiles
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._units import check_expression
 
-MAX_SAMPLES = 3000
 _MAX_TREND_CLASSES = 10
 _PSEUDOCOUNT_READS = 5
 

@@ -91,12 +91,13 @@ def find_twins(cpm: Tensor, variance: Tensor) -> Tensor:
 
 
 def decide(
-    components: Components, shared_without: Callable[[Tensor], Components], p: Tensor, twins: Tensor
+    components: Components, shared_without: Callable[[Tensor], Components], p: Tensor, df: int, twins: Tensor
 ) -> Verdicts:
     """Compare the best prior with the best ones in which a type is held still, or made to respond.
 
-    `shared_without(silent)` gives the shared components with some types held still, and `p` each type's rotation test.
-    `twins` is from `find_twins`: their shares are split by noise, so no verdict can fall on one of them alone.
+    `shared_without(silent)` gives the shared components with some types held still, and `p` each type's rotation
+    test, with `df` degrees of freedom. `twins` is from `find_twins`: their shares are split by noise, so no verdict
+    can fall on one of them alone.
     """
     n_types = len(p)
     alone = torch.eye(n_types, dtype=torch.bool)
@@ -111,10 +112,10 @@ def decide(
 
     start = full.start(hypotheses[:1]).expand(-1, n_types)
     forced = fit_weights(full.likelihood, start, (full.twofold, RULED_OUT_SHARE))[1]
-    # Forcing can cost at most one unit for each gene forced. Ask for an eighth of that.
-    no = (evidence <= max(_MIN_GAIN, bar / 2)) & (
-        best - forced > max(_MIN_LOSS_FOR_NO, len(full.likelihood) * RULED_OUT_SHARE / 8)
-    )
+    # Forcing can cost at most one unit for each gene forced. Ask for an eighth of that, and for more of a small
+    # study, in which one or two odd subjects move all genes together.
+    loss = max(_MIN_LOSS_FOR_NO, len(full.likelihood) * RULED_OUT_SHARE / min(8, df))
+    no = (evidence <= max(_MIN_GAIN, bar / 2)) & (best - forced > loss)
 
     def needed(types: list[int]) -> bool:
         silent = alone[types].any(0)

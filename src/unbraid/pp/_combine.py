@@ -9,12 +9,13 @@ from anndata import AnnData
 from scipy import sparse
 
 from unbraid._core._checks import InputError, examples
+from unbraid._core._limits import require_bulk_fits
 from unbraid.pp import _keys
 from unbraid.pp._genes import is_technical, select_genes
 from unbraid.pp._matching import match_genes, sum_duplicate_genes
-from unbraid.pp._profiles import sum_by_group
 from unbraid.pp._pseudobulk import KINDS, as_labels, cell_labels, mix_cells
-from unbraid.pp._units import Unit, check_expression, row_totals
+from unbraid.pp._reference import digest
+from unbraid.pp._units import Unit, check_expression, check_summary, require_values
 
 MAX_CELL_TYPES = 60
 _VALIDATION_SHARE = 0.2
@@ -46,7 +47,8 @@ def combine(
     bulk
         Samples by genes: counts, TPM or CPM.
     reference
-        Single cells or sorted bulk samples, by genes, with linear values in `X`.
+        Single cells or sorted bulk samples, by genes, with linear values in `X`. It is read once, in blocks,
+        so it may stay on disk (`backed=True` in :func:`unbraid.io.read_cells`).
     cell_type_key, donor_key
         Columns of `reference.obs`.
     condition_key
@@ -82,12 +84,11 @@ def combine(
     `uns["unbraid"]`
         Also the cell types, their sizes and the units.
     """
+    require_bulk_fits(bulk.n_obs, bulk.n_vars, n_pseudobulks)
     if bulk.obs_names.has_duplicates:
         raise InputError(f"The bulk names some samples twice: {examples(bulk.obs_names[bulk.obs_names.duplicated()])}.")
     unit = check_expression(bulk.X, bulk.obs_names, "bulk", unit or bulk.uns.get("unit"))
-    reference_unit = check_expression(
-        reference.X, reference.obs_names, "reference", reference_unit or reference.uns.get("unit")
-    )
+    require_values(reference.X, "reference")
     labels = cell_labels(reference, cell_type_key, donor_key, condition_key)
     types = _cell_types(labels, cell_type_key)
     known = _known_fractions(fractions, bulk.obs_names, types)
@@ -97,34 +98,40 @@ def combine(
         if data.var_names.has_duplicates:
             notes.append(f"Summed {data.var_names.duplicated().sum()} repeats of gene names in the {name}.")
     earlier_notes = list(bulk.uns.get("notes", []))
-    bulk, reference = sum_duplicate_genes(bulk), sum_duplicate_genes(reference)
-    columns = match_genes(bulk, reference)
+    bulk, repeated = sum_duplicate_genes(bulk), reference.var_names.duplicated()
+    columns = match_genes(bulk, reference.var[~repeated])
     measured = columns >= 0
-
-    cells = sparse.csr_matrix(reference.X, dtype=np.float32)
-    depth = pd.Series(row_totals(cells)).groupby(labels["cell_type"]).mean()[types]
-    has_sizes = reference_unit == "counts" and depth.median() < _MAX_UMI_DEPTH
-    sizes = _cell_sizes(cell_sizes, types) if cell_sizes is not None else depth if has_sizes else depth * 0 + 1
+    target = pd.Series(np.flatnonzero(measured), reference.var_names[~repeated][columns[measured]])
+    sources = np.flatnonzero(reference.var_names.isin(target.index))
     onto_bulk = sparse.csr_matrix(
-        (np.ones(measured.sum(), np.float32), (columns[measured], np.flatnonzero(measured))),
+        (np.ones(len(sources), np.float32), (sources, target[reference.var_names[sources]])),
         (reference.n_vars, bulk.n_vars),
     )
-    cells = cells @ onto_bulk
-    shared_depth = pd.Series(row_totals(cells)).groupby(labels["cell_type"]).mean()[types]
+    sizes = None if cell_sizes is None else _cell_sizes(cell_sizes, types)
+    read = digest(reference.X, labels, onto_bulk, seed)
+    reference_unit = check_summary(
+        read.summary, reference.obs_names, "reference", reference_unit or reference.uns.get("unit")
+    )
+    depth, shared_depth = (
+        pd.Series(totals).groupby(labels["cell_type"]).mean()[types]
+        for totals in (read.summary.totals, read.shared_totals)
+    )
+    has_sizes = reference_unit == "counts" and depth.median() < _MAX_UMI_DEPTH
+    sizes = sizes if sizes is not None else depth if has_sizes else depth * 0 + 1
     if (shared_depth == 0).any():
         raise InputError(
             f"The reference's {examples(shared_depth.index[shared_depth == 0])} has no reads in bulk genes."
         )
-    groups, counts, scatter = sum_by_group(cells, labels)
+    groups, labels = read.groups, labels[read.kept].reset_index(drop=True)
     to_size = (sizes / depth * depth.mean() / sizes.mean())[labels["cell_type"]].to_numpy(np.float32)
-    reads, mixed, proportions = _mix(sparse.diags(to_size) @ cells, labels, types, n_pseudobulks, seed)
+    reads, mixed, proportions = _mix(sparse.diags(to_size) @ read.cells, labels, types, n_pseudobulks, seed)
 
     obs = _stack_obs(bulk.obs, mixed, condition_key)
     var = pd.DataFrame({"measured": measured, "technical": is_technical(bulk.var_names)}, bulk.var_names)
-    var["technical"] |= measured & is_technical(reference.var_names)[columns]
+    var["technical"] |= measured & is_technical(reference.var_names[~repeated])[columns]
     adata = AnnData(np.vstack([bulk.to_df().to_numpy(np.float32), reads]), obs, var)
     adata.obsm[_keys.PROPORTIONS] = pd.DataFrame(np.vstack([known, proportions]), obs.index, _keys.storable(types))
-    adata.varm["reference_counts"], adata.varm["reference_scatter"] = counts, scatter
+    adata.varm["reference_counts"], adata.varm["reference_scatter"] = read.counts, read.scatter
 
     notes += _reference_notes(groups, donor_key, sorted_bulk=depth.median() >= _MAX_UMI_DEPTH)
     shares_of = "cells" if has_sizes or cell_sizes is not None else "RNA"

@@ -63,17 +63,17 @@ def rename_genes(bulk: AnnData, table: pd.Series) -> AnnData:
     return renamed
 
 
-def match_genes(bulk: AnnData, reference: AnnData) -> np.ndarray:
-    """Return the reference's column for each bulk gene, or -1.
+def match_genes(bulk: AnnData, reference: pd.DataFrame) -> np.ndarray:
+    """Return the row of the reference's `var` for each bulk gene, or -1.
 
-    Names are tried first, then the columns of the reference's `var`, then the bulk's own symbols.
+    Names are tried first, then its columns, then the bulk's own symbols.
     Where several bulk genes reach one reference gene, the first route, then the most reads, wins.
     """
-    routes = [locate(bulk.var_names, reference.var_names)]
-    names = reference.var.select_dtypes(exclude=["number", "bool"])
+    routes = [locate(bulk.var_names, reference.index)]
+    names = reference.select_dtypes(exclude=["number", "bool"])
     routes += [locate(bulk.var_names, pd.Index(column)) for _, column in names.items()]
     if "symbol" in bulk.var:
-        routes.append(locate(pd.Index(bulk.var["symbol"]), reference.var_names))
+        routes.append(locate(pd.Index(bulk.var["symbol"]), reference.index))
 
     by_reads = np.argsort(-np.asarray(bulk.X.sum(axis=0)).ravel(), kind="stable")
     columns = np.full(bulk.n_vars, -1)
@@ -83,12 +83,12 @@ def match_genes(bulk: AnnData, reference: AnnData) -> np.ndarray:
         columns[free] = route[free]
 
     shared = int((columns >= 0).sum())
-    if shared < max(MIN_SHARED_GENES, MIN_SHARED_FRACTION * min(bulk.n_vars, reference.n_vars)):
-        if bulk.obs_names.isin(reference.var_names).sum() > max(shared, bulk.n_obs / 10):
+    if shared < max(MIN_SHARED_GENES, MIN_SHARED_FRACTION * min(bulk.n_vars, len(reference))):
+        if bulk.obs_names.isin(reference.index).sum() > max(shared, bulk.n_obs / 10):
             raise InputError("The bulk is transposed: its sample names match the reference's genes. Swap its axes.")
         raise InputError(
-            f"The bulk and the reference share only {shared} genes, of {bulk.n_vars} and {reference.n_vars}. "
-            f"The bulk has {examples(bulk.var_names)} and the reference {examples(reference.var_names)}. "
+            f"The bulk and the reference share only {shared} genes, of {bulk.n_vars} and {len(reference)}. "
+            f"The bulk has {examples(bulk.var_names)} and the reference {examples(reference.index)}. "
             "Check that both are of one species and use the same identifiers, or give a table that joins them "
             "(`--gene-table`, or `pp.rename_genes` in Python)."
         )

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
 from unbraid.pp import _keys
-from unbraid.pp._units import row_totals
 
 _PRIOR_COUNT = 0.5
 
@@ -23,32 +21,6 @@ class Profiles:
     """The sampling variance of `log(cpm)`."""
     counts: np.ndarray
     """The reads behind each value."""
-
-
-def sum_by_group(cells: sparse.csr_matrix, labels: pd.DataFrame) -> tuple[pd.DataFrame, sparse.csr_matrix, np.ndarray]:
-    """Sum cells by `donor`, `condition` and `cell_type`.
-
-    Returns the groups, their reads (genes by groups), and the scatter of cells about the rate of their
-    type, which is the sampling variance of the type's reads (genes by pairs of condition and type, sorted).
-    """
-
-    def membership(keys: list[str]) -> sparse.csr_matrix:
-        codes = labels.groupby(keys).ngroup().to_numpy()
-        return sparse.csr_matrix((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-
-    depth = row_totals(cells)
-    member = membership(["condition", "cell_type"])
-    rate = (member @ cells).toarray() / (member @ depth)[:, None]
-    scatter = (
-        (member @ cells.power(2, dtype=np.float64)).toarray()
-        - 2 * rate * (member @ sparse.diags(depth) @ cells).toarray()
-        + rate**2 * (member @ depth**2)[:, None]
-    )
-    size = row_totals(member)
-    scatter *= (size / np.maximum(size - 1, 1))[:, None]
-    keys = ["donor", "condition", "cell_type"]
-    groups = labels.groupby(keys).size().rename("n_cells").reset_index()
-    return groups, (membership(keys) @ cells).T.tocsr().astype(np.float32), scatter.T.astype(np.float32)
 
 
 def reference_profiles(adata: AnnData, condition: str | None = None) -> Profiles:
