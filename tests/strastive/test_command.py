@@ -18,7 +18,8 @@ def run(data, folder, **options):
 
 
 def test_isolate_writes_results_that_predict_can_use(cells, cohort, tmp_path):
-    out, evaluation = run(cells, tmp_path, target=("age",), folds=2, epochs=12, genes=110)
+    out, evaluation = run(cells, tmp_path, target=("age",), folds=2, epochs=12, genes=110, checkpoints=tmp_path / "run")
+    assert len(list((tmp_path / "run").iterdir())) == 3
     assert (evaluation["age"]["signal"], evaluation["age"]["n_donors"]) == (True, 24)
     donors = pd.read_csv(out / "donors.csv")
     assert donors["age"].corr(donors["predicted_age"]) == pytest.approx(

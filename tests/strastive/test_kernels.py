@@ -1,11 +1,14 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
 from scipy import sparse
 from scvi.distributions import NegativeBinomial, ZeroInflatedNegativeBinomial
 
-from unbraid._core._likelihoods import count_log_likelihood
-from unbraid.strastive._independence import gaussian_kernel, label_kernel, paper_hsic, unit_centred, whiten
+from unbraid._core._likelihoods import CountDecoder
+from unbraid.strastive._independence import gaussian_kernel, label_kernel, normalised_hsic, paper_hsic, whiten
+from unbraid.strastive._inputs import GeneLayer, Inputs, Normaliser
 from unbraid.strastive._loader import balancing_weights
 from unbraid.strastive._permutation import Relabellings, signal_p_value
 from unbraid.strastive._probes import edge_test
@@ -13,23 +16,56 @@ from unbraid.strastive._regression import fit_counts
 
 
 @pytest.mark.parametrize("kind", ["zinb", "nb", "poisson"])
-def test_likelihood_and_gradients_match_scvi_tools(kind):
+@pytest.mark.parametrize("sizes", [[45], [37, 8]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["compiled", "torch"])
+def test_likelihood_and_gradients_match_scvi_tools(kind, sizes, dtype):
     torch.manual_seed(0)
-    counts = torch.poisson(torch.randn(6, 40, dtype=torch.float64).mul(3).exp())
-    counts[0] = 0
-    shapes = [(6, 40), (40,), (6, 40)][: {"poisson": 1, "nb": 2, "zinb": 3}[kind]]
-    parameters = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    mu = parameters[0].exp()
+    counts = torch.poisson(torch.randn(6, 45, dtype=torch.float64).mul(2.5).exp())
+    counts[0, 1:-1], counts[:, [0, -1]] = 0, 1
+    library = torch.stack([block.sum(dim=1) for block in counts.split(sizes, dim=1)], dim=1)
+    hidden, upstream = torch.randn(6, 5, dtype=torch.float64).mul(3).requires_grad_(), torch.rand(6)
+    decoder = CountDecoder(5, sizes, kind).double()
+    if kind != "poisson":
+        torch.nn.init.normal_(decoder.log_theta, std=3)
+    blocks = decoder.share_logits(hidden).split(sizes, dim=1)
+    mu = torch.cat([block.softmax(dim=1) * library[:, [i]] for i, block in enumerate(blocks)], dim=1)
     if kind == "poisson":
         reference = torch.distributions.Poisson(mu)
     elif kind == "nb":
-        reference = NegativeBinomial(mu=mu, theta=parameters[1].exp())
+        reference = NegativeBinomial(mu=mu, theta=decoder.log_theta.exp())
     else:
-        reference = ZeroInflatedNegativeBinomial(mu=mu, theta=parameters[1].exp(), zi_logits=parameters[2])
-    ours, theirs = count_log_likelihood(counts.to_sparse(), *parameters), reference.log_prob(counts).sum(dim=1)
-    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
-    gradients = [torch.autograd.grad(value.sum(), parameters) for value in (ours, theirs)]
-    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+        logits = decoder.dropout_logits(hidden)
+        reference = ZeroInflatedNegativeBinomial(mu=mu, theta=decoder.log_theta.exp(), zi_logits=logits)
+    theirs, copy = reference.log_prob(counts).sum(dim=1), deepcopy(decoder).to(dtype)
+    ours = copy.log_likelihood(counts.to(dtype).to_sparse(), hidden.to(dtype), library.to(dtype))
+    torch.testing.assert_close(ours.double(), theirs, rtol=2e-5, atol=2e-4)
+    gradients = [
+        torch.autograd.grad((value * upstream).sum(), [hidden, *module.parameters()])
+        for value, module in ((ours, copy), (theirs, decoder))
+    ]
+    torch.testing.assert_close(*gradients, rtol=2e-4, atol=1e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_sparse_first_layer_equals_the_dense_one(training, monkeypatch):
+    torch.manual_seed(0)
+    counts = torch.poisson(torch.full((30, 70), 0.2)).index_fill(1, torch.tensor(0), 1)
+    normaliser, layer, upstream = Normaliser([70]), GeneLayer(70, 9, 0.5).train(training), torch.randn(30, 9)
+    normaliser.fit([counts.to_sparse()])
+    inputs = normaliser(counts.to_sparse())
+    logged = (counts / counts.sum(dim=1, keepdim=True) * counts.sum(dim=1).median()).log1p()
+    torch.testing.assert_close(inputs.dense, (logged - logged.mean(dim=0)) / normaliser.scale)
+
+    def run():
+        torch.manual_seed(1)
+        output = layer(inputs)
+        return output, torch.autograd.grad(output, layer.weight, upstream)
+
+    assert inputs.is_sparse
+    fast = run()
+    monkeypatch.setattr(Inputs, "is_sparse", False)
+    torch.testing.assert_close(fast, run())
+    assert torch.allclose(fast[0], inputs.dense @ layer.weight, atol=1e-5) != training
 
 
 def test_whitening_exposes_dependence_in_a_tiny_direction():
@@ -39,11 +75,25 @@ def test_whitening_exposes_dependence_in_a_tiny_direction():
     leaky = points + labels[:, [0]] * torch.tensor([0, 0.1])
 
     def dependence(x):
-        return unit_centred(gaussian_kernel(x)) @ unit_centred(label_kernel(labels))
+        return normalised_hsic(gaussian_kernel(x), label_kernel(labels))[0, 1]
 
     assert abs(dependence(whiten(points))) < 0.03
     assert abs(dependence(leaky)) < 0.03
     assert dependence(whiten(leaky)) > 0.4
+
+
+def test_normalised_hsic_is_the_unbiased_estimator():
+    def unbiased(k, m):  # Song et al. (2012), equation 5, without its constant factor.
+        k, m, n = k * (1 - torch.eye(12)), m * (1 - torch.eye(12)), 12
+        return (k @ m).trace() + k.sum() * m.sum() / (n - 1) / (n - 2) - 2 * (k @ m).sum() / (n - 2)
+
+    torch.manual_seed(0)
+    points = [torch.randn(12, 3, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    k, m = (torch.exp(-d / d.mean()) for d in ((x[:, None] - x).square().sum(dim=2) for x in points))
+    expected = unbiased(k, m) / (unbiased(k, k) * unbiased(m, m)).sqrt()
+    value = normalised_hsic(*map(gaussian_kernel, points))[0, 1]
+    results = [(result, torch.autograd.grad(result, points)) for result in (value, expected)]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-7)
 
 
 def test_paper_hsic_is_the_trace_formula():

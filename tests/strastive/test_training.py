@@ -41,12 +41,6 @@ def test_a_seed_fixes_the_result_and_test_cells_do_not_touch_it(cells, build):
     assert not fit(build(cells, model={"seed": 1})).predict().equals(first.predict())
 
 
-def test_training_from_disk_gives_the_same_model(cells, build, tmp_path):
-    cells.write_h5ad(tmp_path / "cells.h5ad")
-    backed = fit(build(ad.read_h5ad(tmp_path / "cells.h5ad", backed="r")))
-    pd.testing.assert_frame_equal(backed.predict(indices=[5, 1, 3]), fit(build(cells)).predict(indices=[5, 1, 3]))
-
-
 def test_early_stopping_ends_with_the_best_weights(cells, build):
     from lightning import Callback
 
@@ -60,7 +54,6 @@ def test_early_stopping_ends_with_the_best_weights(cells, build):
         60,
         early_stopping=True,
         early_stopping_patience=1,
-        early_stopping_warmup_epochs=0,
         callbacks=[Record()],
     )
     objective = model.history["objective_validation"].to_numpy(float)

@@ -38,6 +38,7 @@ def isolate(
     genes: int = 2000,
     likelihood: Literal["zinb", "nb", "poisson"] = "zinb",
     epochs: int | None = None,
+    checkpoints: Path | None = None,
     overwrite: Flag = False,
 ) -> None:
     """Find what changes with a target in single cells, and test it on held-out donors (StrastiveVI).
@@ -85,6 +86,8 @@ def isolate(
         The distribution of the counts.
     epochs
         Passes over the training cells. By default it depends on their number.
+    checkpoints
+        A folder for checkpoints. After an interruption, the same command resumes from them.
     overwrite
         Replace results that are already in the folder.
     """
@@ -98,11 +101,12 @@ def isolate(
     if genes < 0:
         raise ub.InputError("`--genes` must be a number of genes, or 0 to keep all.")
     with output_folder(out, overwrite=overwrite) as folder:
-        data = ub.io.read_cells(cells)
-        data, dropped = _prepare(data, rna, layer, genes, graph, sample or donor)
+        data = ub.io.read_cells(cells, backed="auto")
+        kept, dropped = _prepare(data, rna, layer, genes, graph, sample or donor)
         options: dict[str, Any] = {
             "donor_key": donor,
             "layer": layer,
+            "genes": kept,
             "batch_key": batch,
             "sample_key": sample,
             "cell_type_key": cell_type,
@@ -117,7 +121,7 @@ def isolate(
                 data, targets, background, rna_modality=rna, protein_modality=protein, **options
             )
         model = ub.StrastiveVI(data, gene_likelihood=likelihood, seed=seed)
-        _fit_and_write(model, folder, folds=folds, epochs=epochs)
+        _fit_and_write(model, folder, folds=folds, max_epochs=epochs, checkpoint_dir=checkpoints)
         write_table(dropped, folder / "dropped_genes.csv")
 
 
@@ -125,7 +129,7 @@ def predict_cells(model_dir: Path, input_path: Path, out_dir: Path) -> None:
     """Score new cells with a saved StrastiveVI model: `cells.h5ad` and, if they name donors, the donors' tables."""
     from unbraid._core._output import write_table
 
-    model, data = ub.StrastiveVI.load(model_dir), ub.io.read_cells(input_path)
+    model, data = ub.StrastiveVI.load(model_dir), ub.io.read_cells(input_path, backed="auto")
     _write_predictions(model, data, out_dir, out_of_fold=False)
     if len(missing := model.missing_genes(data)):
         write_table(missing.to_frame(name="gene"), out_dir / "missing_genes.csv")
@@ -137,13 +141,13 @@ def demo_cells(out_dir: Path, seed: int) -> None:
     cells = ub.simulate.atlas(n_donors=24, cells_per_donor=80, n_genes=400, n_programme=30, seed=seed)
     cells.write_h5ad(out_dir / "atlas.h5ad", compression="gzip")
     ub.StrastiveVI.setup_anndata(cells, ["age"], ["cell_type"], donor_key="donor", batch_key="batch")
-    _fit_and_write(ub.StrastiveVI(cells, seed=seed), out_dir, folds=None, epochs=None)
+    _fit_and_write(ub.StrastiveVI(cells, seed=seed), out_dir, folds=None)
 
 
 def _prepare(
     data: AnnData | MuData, rna: str, layer: str | None, n_genes: int, graph: str | None, section: str
 ) -> tuple[Any, Any]:
-    """Build the graph if coordinates were named, and choose genes. Returns the data and the dropped genes."""
+    """Build the graph if coordinates were named, and choose genes. Returns those kept and those dropped."""
     import pandas as pd
     from anndata import AnnData
 
@@ -155,22 +159,18 @@ def _prepare(
     kept = counts.var_names.isin(ub.tl.informative_genes(counts, n_genes or counts.n_vars, layer=layer))
     reason = f"not among the {n_genes} most informative (--genes)" if 0 < n_genes <= kept.sum() else "no counts"
     dropped = pd.DataFrame({"gene": counts.var_names[~kept], "reason": reason})
-    if kept.all():
-        return data, dropped
-    print(f"Using {kept.sum()} of {len(kept)} genes; dropped_genes.csv lists the rest.")
-    if isinstance(data, AnnData):
-        return data[:, kept].copy(), dropped
-    data.mod[rna] = counts[:, kept].copy()
-    return data, dropped
+    if not kept.all():
+        print(f"Using {kept.sum()} of {len(kept)} genes; dropped_genes.csv lists the rest.")
+    return counts.var_names[kept], dropped
 
 
-def _fit_and_write(model: ub.StrastiveVI, folder: Path, *, folds: int | None, epochs: int | None) -> None:
+def _fit_and_write(model: ub.StrastiveVI, folder: Path, *, folds: int | None, **training: Any) -> None:
     from unbraid._core._output import write_table
 
     # Folds come first, so that an impossible number is refused before any training.
     if folds:
-        model.cross_validate(folds, max_epochs=epochs)
-    model.train(epochs)
+        model.cross_validate(folds, **training)
+    model.train(**training)
     if folds is None and not model.registry["setup_args"]["split_key"]:
         verdicts = model.evaluate(baselines=False).targets.values()
         if any(result["verdict"] == "undetermined" and result["held_out"] == "test donors" for result in verdicts):
@@ -178,7 +178,7 @@ def _fit_and_write(model: ub.StrastiveVI, folder: Path, *, folds: int | None, ep
                 f"The test donors are too few to show a signal, so it is tested in {_FALLBACK_FOLDS} folds of donors."
             )
             try:
-                model.cross_validate(_FALLBACK_FOLDS)
+                model.cross_validate(_FALLBACK_FOLDS, **training)
             except ub.InputError as error:
                 print(f"That is not possible. {error}")
     evaluation = model.evaluate()

@@ -11,6 +11,7 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
+from unbraid._core._backed import read_rows
 from unbraid._core._checks import InputError, examples, require_column
 from unbraid.strastive._covariates import as_text
 
@@ -27,6 +28,7 @@ class Source:
     protein_obsm_key: str | None = None
     rna_modality: str | None = None
     protein_modality: str | None = None
+    genes: list[str] | None = None
 
 
 class Cells:
@@ -61,6 +63,7 @@ class Cells:
             self._blocks["protein"] = _protein_block(data, source)
         if features is None:
             features = pd.concat([_own_features(block.var, kind) for kind, block in self._blocks.items()])
+            features = features if source.genes is None else _choose(features, source.genes)
         self.features = features
         self._maps = {
             kind: _align(block.var, features[features["modality"] == kind], block.where)
@@ -80,11 +83,7 @@ class Cells:
 
     def counts(self, rows: np.ndarray) -> sparse.csr_matrix:
         """Read the counts of `rows`, which may repeat and be in any order, as float32 with sorted indices."""
-        parts = [_align_columns(block.read(rows), self._maps[kind]) for kind, block in self._blocks.items()]
-        counts = parts[0] if len(parts) == 1 else sparse.hstack(parts, format="csr")
-        counts.sum_duplicates()
-        counts.eliminate_zeros()
-        return counts
+        return self._aligned([read_rows(block.matrix, rows) for block in self._blocks.values()])
 
     def chunks(self, rows: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, sparse.csr_matrix]]:
         """Yield rows and their counts, a few at a time."""
@@ -133,25 +132,33 @@ class Cells:
                 return sparse.csr_matrix(edges + edges.T)
         return None
 
+    def _aligned(self, blocks: list[sparse.csr_matrix]) -> sparse.csr_matrix:
+        parts = list(map(_align_columns, blocks, self._maps.values()))
+        counts = parts[0] if len(parts) == 1 else sparse.hstack(parts, format="csr")
+        counts.sum_duplicates()
+        counts.eliminate_zeros()
+        return counts
+
     def _depth(self, counts: sparse.csr_matrix) -> np.ndarray:
         return counts @ (np.arange(counts.shape[1]) < self.n_genes).astype(float)
 
     def _summarise(self) -> pd.DataFrame:
-        salt = (pd.util.hash_array(self.features.index.to_numpy(object)) % 2**20).astype(float)
+        salt = pd.util.hash_array(self.features.index.to_numpy(object))
         parts = []
         for start in range(0, len(self), CHUNK_SIZE):
             rows = np.arange(start, min(start + CHUNK_SIZE, len(self)))
-            for block in self._blocks.values():
-                block.check(rows)
-            counts = self.counts(rows)
-            parts.append(np.column_stack([self._depth(counts), self._depth(counts.sign()), counts @ salt]))
-        summary = pd.DataFrame(np.vstack(parts), index=self.names, columns=["depth", "detected", "digest"])
+            counts = self._aligned([block.read_checked(rows) for block in self._blocks.values()])
+            # The sum wraps round at 2^64. With fewer bits, cells of two large cohorts would match by chance.
+            digest = (counts.astype(np.uint64) @ salt).view(np.int64)
+            parts.append((self._depth(counts), self._depth(counts.sign()), digest))
+        columns = map(np.concatenate, zip(*parts, strict=True))
+        summary = pd.DataFrame(dict(zip(["depth", "detected", "digest"], columns, strict=True)), index=self.names)
         if len(empty := self.names[summary["depth"] == 0]):
             raise InputError(
                 f"{len(empty)} cells have no counts in the model's genes ({examples(empty)}). "
                 "Remove them, for example with `scanpy.pp.filter_cells(adata, min_counts=1)` after choosing genes."
             )
-        return summary.assign(digest=pd.util.hash_pandas_object(summary["digest"]).to_numpy().view(np.int64))
+        return summary
 
 
 @dataclass
@@ -168,21 +175,16 @@ class _Block:
         if sparse.issparse(self.matrix):
             self.matrix = self.matrix.tocsr()
 
-    def read(self, rows: np.ndarray) -> sparse.csr_matrix:
-        if sparse.issparse(self.matrix) or isinstance(self.matrix, np.ndarray):
-            return sparse.csr_matrix(self.matrix[rows], dtype=np.float32)
-        # Matrices on disk take each row once, in increasing order.
-        unique, order = np.unique(rows, return_inverse=True)
-        return sparse.csr_matrix(self.matrix[unique], dtype=np.float32)[order]
-
-    def check(self, rows: np.ndarray) -> None:
-        values = self.read(rows).data
+    def read_checked(self, rows: np.ndarray) -> sparse.csr_matrix:
+        counts = read_rows(self.matrix, rows)
+        values = counts.data
         wrong = values[~np.isfinite(values) | (values < 0) | (values != np.round(values))]
         if len(wrong):
             raise InputError(
                 f"{self.where} must hold raw counts, but has values such as {wrong[0]:.4g}: it looks normalised, "
                 "logged or scaled. Put the counts there, or name the layer of RNA counts with `layer` (`--layer`)."
             )
+        return counts
 
 
 def _modality(data: MuData, name: str | None) -> AnnData:
@@ -232,6 +234,12 @@ def _own_features(var: pd.DataFrame, modality: str) -> pd.DataFrame:
     return features[~features.index.duplicated()]
 
 
+def _choose(features: pd.DataFrame, genes: list[str]) -> pd.DataFrame:
+    if len(unknown := pd.Index(genes).difference(features.index)) or not genes:
+        raise InputError(f"`genes` must name genes of the data, and has {examples(unknown) or 'none'}.")
+    return features[features.index.isin(genes) | (features["modality"] != "rna")]
+
+
 def _align(var: pd.DataFrame, features: pd.DataFrame, where: str) -> sparse.csr_matrix:
     """Build the 0/1 matrix that takes the data's columns to the model's, summing those of one name."""
     position = features.index.get_indexer(var.index)
@@ -262,5 +270,8 @@ def _align(var: pd.DataFrame, features: pd.DataFrame, where: str) -> sparse.csr_
 
 
 def _align_columns(counts: sparse.csr_matrix, mapping: sparse.csr_matrix) -> sparse.csr_matrix:
-    is_identity = mapping.shape[0] == mapping.shape[1] and np.array_equal(mapping.indices, np.arange(mapping.shape[0]))
-    return counts if is_identity else counts @ mapping
+    if mapping.nnz != mapping.shape[1] or not mapping.getnnz(axis=0).all():
+        return counts @ mapping
+    # Each feature has one column, and picking is faster than multiplying.
+    columns = mapping.tocsc().indices
+    return counts if np.array_equal(columns, np.arange(counts.shape[1])) else counts[:, columns]

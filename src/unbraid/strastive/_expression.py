@@ -49,11 +49,11 @@ def decode(
     arrays = (latents["target"], latents["background"], batches, np.ones((len(batches), len(sizes))))
     parts = []
     for chunk in zip(*(torch.tensor(array, dtype=torch.float32).split(CHUNK_SIZE) for array in arrays), strict=True):
-        decoded = module.generative(*(tensor.to(module.device) for tensor in chunk))
-        mean = decoded["log_mean"].exp()
-        if "dropout_logits" in decoded:
+        log_mean, dropout_logits = module.output(**module.generative(*(tensor.to(module.device) for tensor in chunk)))
+        mean = log_mean.exp()
+        if dropout_logits is not None:
             # The decoder is free to lower a gene through its dropout, so that is part of the expression.
-            mean = mean * torch.sigmoid(-decoded["dropout_logits"])
+            mean = mean * torch.sigmoid(-dropout_logits)
         shares = torch.cat([block / block.sum(dim=1, keepdim=True) for block in mean.split(sizes, dim=1)], dim=1)
         parts.append(shares.cpu().numpy()[:, columns])
     return np.vstack(parts)

@@ -1,6 +1,7 @@
 """Measures of dependence between the rows of two matrices, for use as penalties."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +30,11 @@ def whiten(points: Tensor) -> Tensor:
 
 def gaussian_kernel(points: Tensor) -> Tensor:
     """Gaussian kernel whose bandwidth is the batch's mean squared distance."""
-    distances = squared_distances(points, points)
-    return torch.exp(distances * (-1 / (distances.mean() + _TINY)))
+    centred = points - points.mean(dim=0)
+    norms = centred.square().sum(dim=1, keepdim=True)
+    # Everything but one product and the exponential is done on the narrow matrices.
+    left = torch.cat([centred, norms, torch.ones_like(norms)], dim=1) / (2 * norms.mean() + _TINY)
+    return (left @ torch.cat([2 * centred, -torch.ones_like(norms), -norms], dim=1).T).exp_()
 
 
 def label_kernel(design: Tensor) -> Tensor:
@@ -39,18 +43,32 @@ def label_kernel(design: Tensor) -> Tensor:
     return centred @ centred.T
 
 
-def unit_centred(kernel: Tensor) -> Tensor:
-    """U-centre a kernel of four or more rows, and flatten it to unit length.
+def normalised_hsic(*kernels: Tensor) -> Tensor:
+    """Return the dependence between each two kernels of four or more rows: about 0 if there is none, and at most 1.
 
-    The dot product of two results is the normalised HSIC, without the bias of small batches
-    (Székely and Rizzo, 2014): about 0 for independent variables, and at most 1.
+    Kernels are U-centred, which removes the bias of small batches (Székely and Rizzo, 2014).
     """
-    n = len(kernel)
-    off_diagonal = 1 - torch.eye(n, device=kernel.device)
-    kernel = kernel * off_diagonal
-    margin = kernel.sum(dim=1) / (n - 2)
-    centred = ((kernel - margin - margin[:, None] + margin.sum() / (n - 1)) * off_diagonal).flatten()
-    return centred * (centred @ centred + 1e-6).rsqrt()
+    products = _CentredProducts.apply(*kernels)
+    scale = (products.diagonal() + 1e-6).rsqrt()
+    return products * scale * scale[:, None]
+
+
+class _CentredProducts(torch.autograd.Function):
+    """Inner products of U-centred kernels. Centring is a projection, so the gradient need not go back through it."""
+
+    @staticmethod
+    def forward(ctx: Any, *kernels: Tensor) -> Tensor:
+        stack, n = torch.stack(kernels), len(kernels[0])
+        diagonals = stack.diagonal(dim1=1, dim2=2).zero_()
+        margin = stack.sum(dim=2, keepdim=True) / (n - 2)
+        margin -= margin.sum(dim=1, keepdim=True) / (2 * n - 2)
+        ctx.flat, ctx.n = stack.sub_(margin).sub_(margin.mT).flatten(1), n
+        diagonals.zero_()
+        return ctx.flat @ ctx.flat.T
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return ((gradients[0] + gradients[0].T) @ ctx.flat).view(-1, ctx.n, ctx.n).unbind()
 
 
 def paper_hsic(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Minibatches of sparse counts, drawn so that the target is balanced within each background."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice, pairwise
 
 import numpy as np
 import pandas as pd
@@ -8,19 +10,26 @@ import torch
 from lightning import LightningDataModule
 from scipy import sparse
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from unbraid._core._ranks import own_share, shared_rng
 from unbraid.strastive._covariates import Covariate
 from unbraid.strastive._study import Study
 
 MAX_WEIGHT = 5.0
+POOL_NONZEROS = 24_000_000
+BLOCKS_PER_POOL = 256
+MAX_VALIDATION_CELLS = 4096
 
 
-def to_tensor(counts: sparse.csr_matrix) -> Tensor:
-    """Wrap counts with sorted indices as a coalesced sparse tensor."""
-    rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
-    indices = torch.from_numpy(np.stack([rows, counts.indices]))
-    values = torch.from_numpy(counts.data)
-    return torch.sparse_coo_tensor(indices, values, counts.shape, is_coalesced=True, check_invariants=False)
+def to_tensor(counts: sparse.csr_matrix, start: int = 0, stop: int | None = None) -> Tensor:
+    """Wrap some rows of counts with sorted indices as a coalesced sparse tensor."""
+    bounds = counts.indptr[start : None if stop is None else stop + 1]
+    entries, shape = slice(bounds[0], bounds[-1]), (len(bounds) - 1, counts.shape[1])
+    indices = np.empty((2, bounds[-1] - bounds[0]), np.int64)
+    indices[0], indices[1] = np.repeat(np.arange(shape[0]), np.diff(bounds)), counts.indices[entries]
+    tensors = torch.from_numpy(indices), torch.from_numpy(counts.data[entries].copy())
+    return torch.sparse_coo_tensor(*tensors, shape, is_coalesced=True, check_invariants=False)
 
 
 def balancing_weights(targets: list[np.ndarray], backgrounds: list[np.ndarray], n_cells: int) -> np.ndarray:
@@ -48,19 +57,22 @@ def _strata(values: pd.Series, covariate: Covariate) -> np.ndarray:
 
 
 class Batches:
-    """Minibatches of even size from some of a study's cells; a new draw on each pass if `reshuffle`.
+    """Minibatches of even size from some of a study's cells, drawn anew on each pass.
+
+    Counts are read a pool at a time, which bounds the memory. Scattered rows are slow to read from disk, so a
+    pool is many short blocks of rows from all over the file, shuffled. Most studies fit in a single pool.
+    Under DDP each process reads its own blocks, and gives its share of every minibatch.
 
     A batch holds `counts`, one-hot `batch` and, for the i-th covariate, `label_i` (NaN where unknown).
     For a graph, `neighbour_i` holds the counts of one neighbour of each cell, and `label_i` that
     neighbour's group: its donor and, for a target, its cell type. Edges never leave `rows`.
     """
 
-    def __init__(
-        self, study: Study, rows: np.ndarray, batch_size: int, *, balance: bool, seed: int, reshuffle: bool
-    ) -> None:
-        self.study, self.rows, self.seed, self.reshuffle = study, rows, seed, reshuffle
+    def __init__(self, study: Study, rows: np.ndarray, batch_size: int, *, balance: bool) -> None:
+        self.study, self.rows = study, rows
         self.n_batches = max(1, round(len(rows) / batch_size))
-        self.n_passes = 0
+        nonzeros = study.cells.summary["detected"].iloc[rows].sum() * (1 + len(study.graphs))
+        self.n_pools = min(math.ceil(nonzeros / POOL_NONZEROS), self.n_batches)
         strata = {
             space: [_strata(study.values[c.name].iloc[rows], c) for c in study.labelled(space) if balance]
             for space in ("target", "background")
@@ -75,38 +87,56 @@ class Batches:
         return self.n_batches
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        rng = np.random.default_rng([self.seed, self.n_passes])
-        self.n_passes += self.reshuffle
-        # Systematic sampling: with equal weights, every cell comes exactly once.
-        order = rng.permutation(len(self.rows))
+        rng = shared_rng()
+        yield from self.serve(own_share(self.draw(rng)), rng)
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        """Draw an epoch's positions in `rows`, block after block. With equal weights, each comes exactly once."""
+        n = len(self.rows)
+        n_blocks = n if self.n_pools == 1 else self.n_pools * BLOCKS_PER_POOL
+        block = (np.arange(n) + rng.integers(n)) % n * n_blocks // n
+        order = np.argsort(rng.permutation(n_blocks)[block] + rng.random(n))
         edges = np.cumsum(self.weights[order])
-        points = (np.arange(len(order)) + rng.random()) * edges[-1] / len(order)
-        drawn = rng.permutation(order[np.searchsorted(edges, points).clip(max=len(order) - 1)])
-        for positions in np.array_split(drawn, self.n_batches):
-            yield self._batch(positions, rng)
+        points = (np.arange(n) + rng.random()) * edges[-1] / n
+        return order[np.searchsorted(edges, points).clip(max=n - 1)]
+
+    def serve(self, drawn: np.ndarray, rng: np.random.Generator) -> Iterator[dict[str, Tensor]]:
+        """Cut drawn positions into pools, and each pool into minibatches."""
+        bounds = np.arange(self.n_batches + 1) * len(drawn) // self.n_batches
+        for members in np.array_split(np.arange(self.n_batches), self.n_pools):
+            cuts = bounds[members[0] : members[-1] + 2]
+            yield from self._pool(rng.permutation(drawn[cuts[0] : cuts[-1]]), cuts - cuts[0], rng)
 
     def _label(self, covariate: Covariate) -> np.ndarray:
         if covariate.kind != "graph":
             return self.study.design(covariate)
         return self.study.graph_groups(covariate).astype(np.float32)[:, None]
 
-    def _batch(self, positions: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
-        batch = {
-            "counts": to_tensor(self.study.cells.counts(self.rows[positions])),
-            "batch": torch.nn.functional.one_hot(self.batch_codes[positions], self.n_batch_levels).float(),
-        }
-        for i, (covariate, labels) in enumerate(zip(self.study.covariates, self.labels, strict=True)):
+    def _pool(self, positions: np.ndarray, cuts: np.ndarray, rng: np.random.Generator) -> Iterator[dict[str, Tensor]]:
+        cells, labels = {"counts": positions}, {}
+        for i, (covariate, label) in enumerate(zip(self.study.covariates, self.labels, strict=True)):
             if covariate.kind == "graph":
-                graph = self.graphs[covariate.name]
-                start = graph.indptr[positions]
-                degree = graph.indptr[positions + 1] - start
-                neighbours, linked = positions.copy(), degree > 0
-                neighbours[linked] = graph.indices[start[linked] + rng.integers(degree[linked])]
-                batch[f"neighbour_{i}"] = to_tensor(self.study.cells.counts(self.rows[neighbours]))
-                batch[f"label_{i}"] = torch.from_numpy(np.where(linked[:, None], labels[neighbours], np.nan))
+                neighbours = cells[f"neighbour_{i}"] = _draw_neighbours(self.graphs[covariate.name], positions, rng)
+                labels[f"label_{i}"] = np.where((neighbours != positions)[:, None], label[neighbours], np.nan)
             else:
-                batch[f"label_{i}"] = torch.from_numpy(labels[positions])
-        return batch
+                labels[f"label_{i}"] = label[positions]
+        counts = {name: self.study.cells.counts(self.rows[chosen]) for name, chosen in cells.items()}
+        for start, stop in pairwise(cuts):
+            codes = self.batch_codes[positions[start:stop]]
+            yield (
+                {name: to_tensor(matrix, start, stop) for name, matrix in counts.items()}
+                | {name: torch.from_numpy(label[start:stop]) for name, label in labels.items()}
+                | {"batch": torch.nn.functional.one_hot(codes, self.n_batch_levels).float()}
+            )
+
+
+def _draw_neighbours(graph: sparse.csr_matrix, cells: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw a neighbour of each cell, or the cell itself if it has none."""
+    start = graph.indptr[cells]
+    degree = graph.indptr[cells + 1] - start
+    neighbours, linked = cells.copy(), degree > 0
+    neighbours[linked] = graph.indices[start[linked] + rng.integers(degree[linked])]
+    return neighbours
 
 
 class DonorSplitter(LightningDataModule):
@@ -114,20 +144,19 @@ class DonorSplitter(LightningDataModule):
 
     def __init__(self, study: Study, split: np.ndarray, batch_size: int, *, balance: bool, seed: int) -> None:
         super().__init__()
-        self.train_idx, self.val_idx, self.test_idx = (
-            np.flatnonzero(split == part) for part in ("train", "validation", "test")
-        )
-        self.train = Batches(study, self.train_idx, batch_size, balance=balance, seed=seed, reshuffle=True)
-        self.validation = [
-            Batches(study, rows, batch_size, balance=balance, seed=seed, reshuffle=False)
-            for rows in [self.val_idx]
-            if len(rows) >= 4
-        ]
+        train, validation = (np.flatnonzero(split == part) for part in ("train", "validation"))
+        self.train = Batches(study, train, batch_size, balance=balance)
+        self.validation: list[dict[str, Tensor]] = []
+        if len(validation) >= 4:
+            rng, batches = np.random.default_rng(seed), Batches(study, validation, batch_size, balance=balance)
+            self.validation = list(
+                islice(batches.serve(batches.draw(rng), rng), -(-MAX_VALIDATION_CELLS // batch_size))
+            )
 
     def train_dataloader(self) -> Batches:
         """Return the training batches."""
         return self.train
 
-    def val_dataloader(self) -> list[Batches]:
-        """Return the validation batches, the same on every pass."""
-        return self.validation
+    def val_dataloader(self) -> DataLoader:
+        """Return the validation batches, the same on every pass and in every process."""
+        return DataLoader(self.validation, batch_size=None)  # type: ignore[arg-type]

@@ -10,7 +10,8 @@ from lightning import Callback, LightningModule, Trainer
 from scvi.train import TrainingPlan
 from torch import Tensor
 
-from unbraid.strastive._independence import gaussian_kernel, label_kernel, paper_hsic, unit_centred, whiten
+from unbraid._core._ranks import gather_rows
+from unbraid.strastive._independence import gaussian_kernel, label_kernel, normalised_hsic, paper_hsic, whiten
 from unbraid.strastive._module import SPACES, StrastiveModule
 
 MONITOR = "objective_validation"
@@ -96,19 +97,21 @@ class StrastivePlan(TrainingPlan):
         return output.loss + penalty
 
     def _dependence(self, batch: dict[str, Tensor], latents: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
-        """Return the weight and value of each dHSIC term."""
+        """Return the weight and value of each dHSIC term, over the cells of every process."""
+        # In validation, every process has the whole minibatch already.
+        whole = gather_rows if self.module.training else torch.as_tensor
         if self.objective.paper:
-            return {"hsic": (self.objective.hsic, paper_hsic(latents["target"], latents["background"]))}
-        means = {"target": whiten(latents["target_mean"]), "background": latents["background_mean"]}
-        kernels = {space: unit_centred(gaussian_kernel(means[space])) for space in SPACES}
-        terms = {"hsic": (self.objective.hsic, kernels["target"] @ kernels["background"])}
-        for i, covariate in enumerate(self.module.covariates):
-            if covariate.kind != "graph":
-                other = kernels["background" if covariate.space == "target" else "target"]
-                terms[f"hsic_{covariate.name}"] = (
-                    self.objective.label_hsic,
-                    other @ unit_centred(label_kernel(batch[f"label_{i}"])),
-                )
+            return {"hsic": (self.objective.hsic, paper_hsic(*(whole(latents[space]) for space in SPACES)))}
+        labelled = {i: c for i, c in enumerate(self.module.covariates) if c.kind != "graph"}
+        with_target, with_background = normalised_hsic(
+            gaussian_kernel(whiten(whole(latents["target_mean"]))),
+            gaussian_kernel(whole(latents["background_mean"])),
+            *(label_kernel(whole(batch[f"label_{i}"])) for i in labelled),
+        )[:2]
+        terms = {"hsic": (self.objective.hsic, with_target[1])}
+        for k, covariate in enumerate(labelled.values(), start=2):
+            with_other_space = with_background if covariate.space == "target" else with_target
+            terms[f"hsic_{covariate.name}"] = self.objective.label_hsic, with_other_space[k]
         return terms
 
     def _log_terms(self, mode: str) -> None:
@@ -129,7 +132,15 @@ class RestoreBest(Callback):
         if (value := float(trainer.callback_metrics[MONITOR])) < self.lowest:
             self.lowest, self.weights = value, deepcopy(pl_module.state_dict())
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Put them back."""
         if self.weights is not None:
             pl_module.load_state_dict(self.weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what goes into a checkpoint."""
+        return {"lowest": self.lowest, "weights": self.weights}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take it back."""
+        vars(self).update(state_dict)

@@ -1,0 +1,55 @@
+"""What a run keeps from epoch to epoch: its history, its random numbers, and a checkpoint to resume from."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+
+class Progress(Checkpoint):
+    """Seeds each epoch, records what it logged and, given a `path`, writes a checkpoint there.
+
+    An epoch's random numbers depend only on the seed, the epoch and the process. So a resumed run
+    draws what an unbroken one would, and processes draw different noise.
+
+    As a `Checkpoint`, it is called after the training plan has logged its epoch.
+    """
+
+    def __init__(self, seed: int, path: Path | None) -> None:
+        self.seed, self.path = seed, path
+        self.epochs: dict[int, dict[str, float]] = {}
+        self.stopped = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Do not take up a run that early stopping ended."""
+        trainer.should_stop = self.stopped
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Seed torch."""
+        entropy = np.random.SeedSequence([self.seed, trainer.current_epoch, trainer.global_rank])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Record the epoch, and replace the checkpoint in one atomic step."""
+        self.epochs[trainer.current_epoch] = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        trainer.callback_metrics.clear()  # An epoch without validation must not repeat the last one's figures.
+        self.stopped = trainer.should_stop
+        if self.path is not None:
+            partial = self.path.with_suffix(".partial")
+            trainer.save_checkpoint(partial)
+            if trainer.is_global_zero:
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+                partial.replace(self.path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what goes into a checkpoint."""
+        return {"epochs": self.epochs, "stopped": self.stopped}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take it back."""
+        vars(self).update(state_dict)
