@@ -32,11 +32,28 @@ def data():
         ("c.zarr", "write_zarr", True),
     ],
 )
-def test_cells_come_back_as_stored(tmp_path, data, name, writer, modal):
-    getattr(MuData({"rna": data}) if modal else data, writer)(tmp_path / name)
-    cells = read_cells(tmp_path / name)
+@pytest.mark.parametrize("backed", [False, True])
+def test_cells_come_back_as_stored(tmp_path, data, name, writer, modal, backed):
+    data.layers["dense"] = data.X.toarray()
+    stored = MuData({"rna": data}) if modal else data
+    stored.obs["donor"] = ["x", "y"]
+    getattr(stored, writer)(tmp_path / name)
+    cells = read_cells(tmp_path / name, backed=backed)
     assert isinstance(cells, MuData) == modal
-    assert (cells["rna"] if modal else cells).X.toarray().tolist() == VALUES
+    assert list(cells.obs["donor"]) == ["x", "y"]
+    rna = cells["rna"] if modal else cells
+    assert rna.X[:].toarray().tolist() == rna.layers["dense"][:].tolist() == VALUES
+    assert sparse.issparse(rna.X) == isinstance(rna.layers["dense"], np.ndarray) == (not backed)
+
+
+def test_only_large_data_stored_by_cell_stay_on_disk(tmp_path, data, monkeypatch):
+    data.layers["by_gene"] = data.X.tocsc()
+    data.write_h5ad(tmp_path / "c.h5ad")
+    assert sparse.issparse(read_cells(tmp_path / "c.h5ad", backed="auto").X)
+    monkeypatch.setattr("unbraid.io._cells.LARGE_BYTES", 10)
+    cells = read_cells(tmp_path / "c.h5ad", backed="auto")
+    assert not sparse.issparse(cells.X)
+    assert cells.layers["by_gene"].toarray().tolist() == read_bulk(tmp_path / "c.h5ad").X.tolist() == VALUES
 
 
 @pytest.mark.parametrize(("name", "message"), [("c.rds", "not an h5ad, h5mu or zarr"), ("c.h5ad", "cannot be opened")])

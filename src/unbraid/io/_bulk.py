@@ -11,6 +11,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from unbraid._core._checks import InputError, examples
+from unbraid._core._limits import require_memory
 from unbraid.io._cells import is_scverse, read_cells
 from unbraid.io._folder import read_folder
 from unbraid.io._formats import STRANDS, Expression, Options, Strand, Unit, read_expression
@@ -113,7 +114,7 @@ def read_bulk(
 
 
 def _read_stored(path: Path, unit: str | None, notes: Notes) -> tuple[Expression, pd.DataFrame]:
-    stored = read_cells(path)
+    stored = read_cells(path, backed="auto")
     if not isinstance(stored, AnnData) or stored.X is None:
         raise InputError(f"{path.name} has no single matrix `X`. Save an h5ad with the bulk samples' values in `X`.")
     if stored.n_obs * stored.n_vars > MAX_VALUES:
@@ -132,10 +133,11 @@ def _read_stored(path: Path, unit: str | None, notes: Notes) -> tuple[Expression
         unit = declared
     if summaries := list(filter(SUMMARY_ROW.fullmatch, stored.var_names)):
         notes.append(f"Left out summaries that are not genes: {examples(summaries, 10)}.")
-        stored = stored[:, ~stored.var_names.isin(summaries)].copy()
-    matrix = stored.X.toarray() if sparse.issparse(stored.X) else stored.X
-    values = pd.DataFrame(np.asarray(matrix, dtype=np.float64).T, stored.var_names, stored.obs_names)
-    return Expression(values, stored.var, "AnnData", unit), stored.obs
+    require_memory(24 * stored.n_obs * stored.n_vars, f"Reading {path.name}", "Keep fewer samples.")
+    matrix, kept = stored.X[:], ~stored.var_names.isin(summaries)
+    matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
+    values = pd.DataFrame(np.asarray(matrix[:, kept], dtype=np.float64).T, stored.var_names[kept], stored.obs_names)
+    return Expression(values, stored.var[kept], "AnnData", unit), stored.obs
 
 
 def _check_values(values: pd.DataFrame, path: Path) -> None:

@@ -9,19 +9,23 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import chardet
 import openpyxl
 import pandas as pd
 
 from unbraid._core._checks import InputError, examples
+from unbraid._core._limits import require_memory
 from unbraid.io._notes import Notes
 
 MAX_BYTES = 250_000_000
+MAX_WORKBOOK_BYTES = 1_000_000_000
 WORKBOOKS = (".xlsx", ".xlsm")
 # What spreadsheets write. Among all code pages, a few accents are too little to go by.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
+_BYTES_PER_CELL = 75  # At the peak of reading a table of counts.
+_USE_H5AD = "Keep fewer samples, or use h5ad."
 _NOT_TABLES = (".xls", ".ods", ".numbers", ".rds", ".rda", ".rdata", ".zip", ".tar", ".bam", ".h5", ".h5ad", ".h5mu")
 
 
@@ -81,7 +85,7 @@ def _text(path: Path, notes: Notes) -> str:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise InputError(f"{path.name} holds over {MAX_BYTES // 10**6} MB of text. Keep fewer samples, or use h5ad.")
+        raise InputError(f"{path.name} holds over {MAX_BYTES // 10**6} MB of text. {_USE_H5AD}")
     encoding = chardet.detect(data, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)[
         "encoding"
     ]
@@ -107,6 +111,7 @@ def _separator(text: str) -> str:
 
 
 def _text_rows(text: str, separator: str, path: Path) -> dict[int, list[str]]:
+    require_memory(_BYTES_PER_CELL * text.count(separator), f"Reading {path.name}", _USE_H5AD)
     # featureCounts lists every exon of a gene in one field.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True)
@@ -126,6 +131,8 @@ def _text_rows(text: str, separator: str, path: Path) -> dict[int, list[str]]:
 
 def _workbook_rows(path: Path, notes: Notes) -> dict[int, list[str]]:
     with path.open("rb") as file:
+        if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
+            raise InputError(f"{path.name} unpacks to over {MAX_WORKBOOK_BYTES // 10**6:,} MB. Save the table as CSV.")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
@@ -138,6 +145,11 @@ def _workbook_rows(path: Path, notes: Notes) -> dict[int, list[str]]:
                 f"Read the worksheet {chosen.title!r} of {path.name}, and not "
                 f"{examples(sheet.title for sheet in others)}. To read another, move it to the front."
             )
-        rows = [["" if cell is None else clean(str(cell)) for cell in row] for row in chosen.values]
-    width = max(map(len, rows), default=0)
-    return {line: row + [""] * (width - len(row)) for line, row in enumerate(rows, start=1)}
+        shared, rows = cache(clean), {}
+        for line, row in enumerate(chosen.values, start=1):
+            # Cells that only have a format can reach to the last row and column of a worksheet.
+            if filled := [column for column, cell in enumerate(row) if cell is not None]:
+                rows[line] = ["" if cell is None else shared(str(cell)) for cell in row[: filled[-1] + 1]]
+    width = max(map(len, rows.values()), default=0)
+    require_memory(_BYTES_PER_CELL * width * len(rows), f"Reading {path.name}", _USE_H5AD)
+    return {line: row + [""] * (width - len(row)) for line, row in rows.items()}
