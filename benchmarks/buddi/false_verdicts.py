@@ -12,8 +12,9 @@ from planted_cohort import TREATED_SHIFT, TYPES, simulate
 
 
 def summary(model):
-    named = model.get_responders().query("responded == 'yes'")["cell_type"]
-    return {"named": " ".join(named), "calls": int((model.differential_expression()["q"] < 0.05).sum())}
+    verdicts, calls = model.get_responders(), int((model.differential_expression()["q"] < 0.05).sum())
+    named = " ".join(verdicts.query("responded == 'yes'")["cell_type"])
+    return {"named": named, "calls": calls, "least_p": verdicts["p"].min(), "most_evidence": verdicts["evidence"].max()}
 
 
 def shuffled(data, seed):

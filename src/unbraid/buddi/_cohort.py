@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unbraid.buddi._design import Design
 
+PSEUDOCOUNT_READS = 5
 _MAX_PRIOR_DF = 50.0
 _MIN_STRATUM_DF = 1.2
 

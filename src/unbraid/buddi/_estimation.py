@@ -24,7 +24,7 @@ from unbraid.pp._genes import find_markers, usable_genes
 from unbraid.pp._units import per_million
 
 _MIN_MARKERS = 10
-_GENES_FOR_BULK_PRIOR = 2000
+_GENES_FOR_BULK_SCALE = 2000
 _GENES_FOR_HIDDEN = 6000
 _NO_READS = -30.0
 
@@ -152,8 +152,8 @@ class Estimate:
             listed.append((f"{level} vs {baseline}", replace(design, effects=effects), coding.levels.index(level)))
         return listed
 
-    def tables(self, study: Study) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Return the responses and the responders of all contrasts."""
+    def tables(self, study: Study) -> dict[str, pd.DataFrame]:
+        """Return the `responses`, the `responders` and the `bulk` effects of all contrasts."""
         vocabulary, solution = study.vocabulary, self.solution
         types = [*vocabulary.cell_types, _keys.UNKNOWN][: solution.shares.shape[1]]
         genes = vocabulary.genes.index[self.problem.modelled.numpy()]
@@ -161,15 +161,21 @@ class Estimate:
         parts = torch.nn.functional.normalize(self.fit.profile * solution.shares.mean(0), p=1)
         wanted = (parts > 0.5) | (torch.arange(len(types)) < len(vocabulary.cell_types))
         answers = self.answers + [self._named_answer(study, *pair) for pair in study.contrasts]
-        responses, responders = [], []
+        responses, responders, bulk, unit = [], [], [], vocabulary.coding.unit
         for (name, design, effect), answer in zip(self.contrasts(study), answers, strict=True):
-            rows = [
-                _tables.posterior_rows(answer.posterior, genes, types, wanted),
-                *self._unassigned(study, design, effect),
+            typed = _tables.posterior_rows(answer.posterior, genes, types, wanted)
+            whole = self._bulk_rows(study, design, effect)
+            # Each kind of row has its own q, or doubtful calls in a type would ride on the sure ones in the bulk.
+            responses += [
+                _tables.contrast_table(name, rows, unit) for rows in (typed, whole[~whole["gene"].isin(genes)])
             ]
-            responses.append(_tables.contrast_table(name, rows, vocabulary.coding.unit))
             responders.append(_tables.responder_table(name, answer.verdicts, types))
-        return _tables.stack(responses, _tables.RESPONSE_COLUMNS), _tables.stack(responders, _tables.RESPONDER_COLUMNS)
+            bulk.append(_tables.contrast_table(name, whole, unit))
+        return {
+            "responses": _tables.stack(responses, _tables.RESPONSE_COLUMNS),
+            "responders": _tables.stack(responders, _tables.RESPONDER_COLUMNS),
+            "bulk": _tables.stack(bulk, _tables.BULK_COLUMNS),
+        }
 
     def _named_answer(self, study: Study, level: str, baseline: str) -> Answer:
         """Compare two levels, starting from the baseline level's fitted profiles."""
@@ -179,16 +185,14 @@ class Estimate:
         cohort = replace(self.problem.cohort, design=design)
         return solve_genes(cohort, replace(solution, cpm=cpm, prior_variance=variance), [effect])[1][0]
 
-    def _unassigned(self, study: Study, design: Design, effect: int) -> list[pd.DataFrame]:
-        """Give the genes that the reference never measured their bulk effect: the same model, with one type."""
+    def _bulk_rows(self, study: Study, design: Design, effect: int) -> pd.DataFrame:
+        """Give every gene with reads its effect in the bulk as a whole: the same model, with one type."""
         everything, modelled = replace(self.problem.everything, design=design), self.problem.modelled
-        orphans = everything.cpm.any(1) & ~modelled
-        if not orphans.any():
-            return []
-        typical = strongest(everything.cpm.amin(1) * modelled + 1e-6 * modelled, _GENES_FOR_BULK_PRIOR)
-        logs = everything.log[typical]
+        has_reads = everything.cpm.any(1)
+        typical = strongest(everything.cpm.amin(1) * modelled + 1e-6 * modelled, _GENES_FOR_BULK_SCALE)
+        logs = everything.genes(typical).log
         scale = (logs - logs.mean(1, keepdim=True)).median(0).values.exp()[:, None]
-        cohort = everything.genes(orphans | typical)
+        cohort = everything.genes(has_reads)
         level = cohort.cpm.mean(1, keepdim=True)
         whole = replace(
             self.solution,
@@ -199,8 +203,8 @@ class Estimate:
             unknown_moves=False,
         )
         (answer,) = solve_genes(cohort, whole, [effect])[1]
-        genes = study.vocabulary.genes.index[(orphans | typical).numpy()]
-        return [_tables.posterior_rows(answer.posterior, genes, [_keys.UNASSIGNED], orphans[orphans | typical, None])]
+        genes = study.vocabulary.genes.index[has_reads.numpy()]
+        return _tables.posterior_rows(answer.posterior, genes, [_keys.UNASSIGNED], has_reads[has_reads, None])
 
 
 def hidden_table(hidden: list[Hidden], samples: pd.Index, *, adjusted: bool) -> pd.DataFrame:

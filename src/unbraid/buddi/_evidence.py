@@ -12,7 +12,7 @@ from unbraid.buddi._gene_fit import FLAT_VARIANCE, SHARED_VARIANCE, GeneFit, lin
 SCALES = torch.tensor([0.06, 0.12, 0.25, 0.5, 1.0, 2.0])
 """Standard deviations of the shared components, in natural-log units."""
 _SLACK_SD = 0.02
-_SPREAD_IN_PATTERN = 0.15
+_SPREAD_IN_PATTERN = 0.25
 _CACHE_ELEMENTS = 200_000
 
 

@@ -1,5 +1,7 @@
 """The BuDDI model: set-up, training and saving."""
 
+import hashlib
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -12,13 +14,12 @@ import torch
 from anndata import AnnData
 from scvi.data import AnnDataManager, fields
 from scvi.model.base import BaseModelClass
-from scvi.train import TrainRunner
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from unbraid._core._checks import InputError, examples
 from unbraid._core._saving import SafeSaving
-from unbraid._core._training import quiet_lightning, seeded
+from unbraid._core._training import fit, seeded
 from unbraid.buddi import _tables
 from unbraid.buddi._cohort import tensor
 from unbraid.buddi._composition import COMPOSITION_COLUMNS, compare_composition
@@ -34,11 +35,17 @@ from unbraid.pp import _keys
 from unbraid.pp._scaling import scaling_range
 from unbraid.pp._units import per_million
 
-_TYPES_KEY = "_unbraid_cell_types"
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mixture": {"n_hidden": 64, "n_latent": 16, "max_epochs": 10, "lr": 2e-3},
     "dense": {"n_hidden": 512, "n_latent": 64, "max_epochs": 50, "lr": 5e-4},
 }
+
+
+class _Proportions(fields.ObsmField):
+    """Names its columns by the cell types, without scvi-tools' message about it."""
+
+    def _setup_column_names(self, adata: AnnData) -> list[str]:
+        return list(adata.uns[_keys.SETTINGS]["cell_types"])
 
 
 class BuDDI(Outputs, SafeSaving):
@@ -143,13 +150,12 @@ class BuDDI(Outputs, SafeSaving):
         contrasts, trend = list(contrasts or ()), trend if isinstance(trend, bool) else list(trend)
         arguments = cls._get_setup_method_args(**locals())
         read_study(adata, arguments["setup_args"])
-        adata.uns[_TYPES_KEY] = adata.uns[_keys.SETTINGS]["cell_types"]
         manager = AnnDataManager(
             [
                 fields.LayerField(scvi.REGISTRY_KEYS.X_KEY, layer, is_count_data=False),
                 fields.CategoricalObsField("sample", sample_key),
                 fields.CategoricalObsField("technology", technology_key),
-                fields.ObsmField("proportions", proportions_key, colnames_uns_key=_TYPES_KEY),
+                _Proportions("proportions", proportions_key),
             ],
             arguments,
         )
@@ -208,6 +214,7 @@ class BuDDI(Outputs, SafeSaving):
         batch_size: int = 64,
         lr: float | None = None,
         adjust_hidden: bool = False,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         accelerator: str = "auto",
         devices: int | list[int] | str = "auto",
         **trainer_kwargs: Any,
@@ -224,8 +231,10 @@ class BuDDI(Outputs, SafeSaving):
             Adam's learning rate: by default 0.002, or 0.0005 with the dense decoder.
         adjust_hidden
             Adjust for the groups of :meth:`get_hidden_groups`, if there are any.
+        checkpoint_dir
+            A folder for the networks' checkpoint, from which the same call resumes. The refinement starts afresh.
         accelerator, devices
-            Where the networks train, as in scvi-tools. The refinement runs on the CPU.
+            Where the networks train, as in scvi-tools; several devices select DDP. The refinement runs on the CPU.
         **trainer_kwargs
             Passed to :class:`scvi.train.Trainer`.
         """
@@ -239,9 +248,21 @@ class BuDDI(Outputs, SafeSaving):
             self._start_from(study)
         self._results, data = None, BuDDISplitter(study, batch_size)
         settings = {"check_val_every_n_epoch": 1, "limit_val_batches": 1.0 if len(data.val_idx) else 0} | trainer_kwargs
-        plan = BuDDIPlan(self.module.train(), lr=lr or defaults["lr"])
-        with seeded(self._options["seed"]), quiet_lightning():
-            TrainRunner(self, plan, data, max_epochs, accelerator, devices, **settings)()
+        lr = lr or defaults["lr"]
+        digest = hashlib.sha256(b"".join(rows.numpy().tobytes() for rows in data.rows.values())).hexdigest()
+        fit(
+            self,
+            BuDDIPlan(self.module, lr=lr),
+            data,
+            max_epochs=max_epochs,
+            seed=self._options["seed"],
+            run=self._options | {"lr": lr, "batch_size": batch_size, "data": digest},
+            checkpoint_dir=checkpoint_dir,
+            accelerator=accelerator,
+            devices=devices,
+            **settings,
+        )
+        self.train_indices, self.validation_indices, self.test_indices = data.train_idx, data.val_idx, data.test_idx
         device = self.module.device
         try:
             self.module.cpu()
@@ -272,7 +293,7 @@ class BuDDI(Outputs, SafeSaving):
         hidden = estimate.hidden(study.labels["perturbation"][bulk][study.compared] * (vocabulary.coding.span is None))
         if hidden and adjust_hidden:
             estimate = estimate.adjusted_for(hidden, "Adjusting" if progress else None)
-        self._estimate, (responses, responders) = estimate, estimate.tables(study)
+        self._estimate, tables = estimate, estimate.tables(study)
         codes["offset"] = _offset_codes(codes, study)
         estimate.write(self.module.decoder, codes["offset"][study.compared])
         level_covariance = estimate.solution.level_covariance
@@ -282,9 +303,8 @@ class BuDDI(Outputs, SafeSaving):
             compare_composition(name, tensor(found.to_numpy()), list(found), design, effect, vocabulary.coding.unit)
             for name, design, effect in estimate.contrasts(study)
         ]
-        tables = {
-            "responses": responses.astype(dict.fromkeys(["contrast", "cell_type", "gene"], "category")),
-            "responders": responders,
+        tables |= {
+            "responses": tables["responses"].astype(dict.fromkeys(["contrast", "cell_type", "gene"], "category")),
             "composition": _tables.stack(composition, COMPOSITION_COLUMNS),
             "hidden": hidden_table(hidden, vocabulary.samples[study.compared], adjusted=adjust_hidden),
         }

@@ -145,6 +145,14 @@ class Outputs:
         """
         return self._table("responses")
 
+    def differential_bulk_expression(self) -> pd.DataFrame:
+        """Return each gene's change in the bulk as a whole: `contrast`, `gene`, `log2fc`, `lower`, `upper` and `q`.
+
+        It mixes responses with changes of composition. Look here for a gene that moved for sure, but that
+        :meth:`differential_expression` cannot put in any one type.
+        """
+        return self._table("bulk")
+
     def get_responders(self) -> pd.DataFrame:
         """Return whether each cell type responded.
 
@@ -152,7 +160,8 @@ class Outputs:
         -------
         `contrast`, `cell_type`, `responded` (`yes`, `no` or `undetermined`), and `group`: the types of which one
         or more responded, where the data cannot tell which. `evidence` is the log likelihood lost by holding the
-        type still.
+        type still. `p` tests whether the genes that the type expresses most moved in the bulk, adjusted over
+        types; it cannot tell who moved them, so it is needed for a "yes" but not enough.
         """
         return self._table("responders")
 
@@ -333,7 +342,7 @@ class Outputs:
             `varm["log2fc_<contrast>"]`, `varm["q_<contrast>"]`
                 Genes by types.
             `uns["buddi"]`
-                The `responses`, `responders`, `composition` and `hidden` tables, `cell_types` and `shares_of`.
+                The `responses`, `responders`, `bulk`, `composition` and `hidden` tables, `cell_types` and `shares_of`.
         """
         results, vocabulary = self._trained(), self._vocabulary
         samples = align(bulk, vocabulary)
@@ -347,6 +356,7 @@ class Outputs:
         for name, table in shares.items():
             table.iloc[same] = results.shares[name].iloc[rows[same]].to_numpy()
 
+        _forget_results(bulk)
         for suffix, key in (("", "X_proportions"), ("_lower", "proportions_lower"), ("_upper", "proportions_upper")):
             if (table := shares.get(self.shares_of + suffix)) is not None:
                 bulk.obsm[key] = table.set_axis(_keys.storable(table.columns), axis=1)
@@ -368,6 +378,19 @@ class Outputs:
             "cell_types": [*vocabulary.cell_types, _keys.UNKNOWN],
             "shares_of": self.shares_of,
         }
+
+
+def _forget_results(bulk: AnnData) -> None:
+    """Remove what an earlier model stored, so that none of it passes for this one's."""
+    if (earlier := bulk.uns.get("buddi")) is None:
+        return
+    groups = earlier["hidden"]["group"] if "hidden" in earlier else []
+    bulk.obs.drop(columns=["misfit", "poor_fit", *set(groups)], errors="ignore", inplace=True)
+    for key in ("proportions_lower", "proportions_upper", "X_perturbation"):
+        bulk.obsm.pop(key, None)
+    for contrast in earlier["responses"]["contrast"].unique() if "responses" in earlier else []:
+        for key in _keys.storable([f"log2fc_{contrast}", f"q_{contrast}"]):
+            bulk.varm.pop(key, None)
 
 
 def _require_known(names: Sequence[str], known: Sequence[str], what: str) -> np.ndarray:

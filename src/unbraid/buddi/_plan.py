@@ -48,7 +48,7 @@ class BuDDIPlan(TrainingPlan):
     def on_train_epoch_end(self) -> None:
         """Log the epoch's mean of each term."""
         for name, values in self._terms.items():
-            self.log(name, torch.stack(values).mean(), prog_bar=name == "loss_train")
+            self.log(name, torch.stack(values).mean(), prog_bar=name == "loss_train", sync_dist=True)
         self._terms.clear()
 
     def _record(self, output: LossOutput, rows: str) -> None:

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unbraid.buddi._cohort import Cohort, Noise, strongest
+from unbraid.buddi._cohort import PSEUDOCOUNT_READS, Cohort, Noise, strongest
 from unbraid.buddi._evidence import SCALES, Evidence, Patterns, Quadratic, Scores, join, log_likelihood
 from unbraid.buddi._gene_fit import GeneFit
 from unbraid.buddi._prior import Tilt, candidate_patterns, fit_shape, fit_tilt, fit_weights
 from unbraid.buddi._verdicts import Components, Verdicts, decide, rotation_test
 
-_MAX_DF = 30.0
+_MAX_DF = 60.0
 _SITS_OUT = 0.45
 """The prior chance that a type takes no part in a gene's shared response. It weighs on q and the intervals."""
 _COST_PER_TYPE = 0.1
 """Log likelihood per gene that a pattern pays for each type in it, so that ties go to the simpler one."""
-_COST_OF_UNPROVEN_TYPE = 0.2
+_COST_OF_OPEN_TYPE, _COST_OF_SILENT_TYPE = 0.2, 1.0
 _LEAST_PART_OF_PATTERNS = 0.15
 _ERRATIC_SD = 0.28
 _OWNER_SHARE = 0.7
@@ -69,7 +69,10 @@ class Response:
         specificity = torch.xlogy(self.parts, self.parts / usual).sum(1)
         self.traits = torch.stack([cohort.log.mean(1), (fit.noise @ told).log(), (specificity + 0.05).log()], 1)
         well_read = cohort.cpm.mean(1) > 10 * cohort.pseudocount
-        self.erratic = well_read & (fit.noise @ told / told.sum() > _ERRATIC_SD**2)
+        counting = (
+            (cohort.cpm / (cohort.cpm + cohort.pseudocount) ** 2).mean(1) * cohort.pseudocount / PSEUDOCOUNT_READS
+        )
+        self.erratic = fit.noise @ told / told.sum() > (3 * counting).clamp(min=_ERRATIC_SD**2)
         # The more of a type's own genes respond, the less they tell how its share moved.
         own = self.parts.square() * well_read[:, None]
         self.shift_sd = 0.015 + 0.12 * (own * fit.response_mean[:, effect].abs()).sum(0) / (own.sum(0) + 1)
@@ -122,7 +125,9 @@ class Response:
         if verdicts.no.any():
             root = root * ~verdicts.no[:, None]
             logs[:, n_patterns:] = log_likelihood(quadratic.shared(root), best, self.df)
-            logs[:, :n_patterns] -= _COST_OF_UNPROVEN_TYPE * patterns.types @ (~verdicts.yes).float()
+            named = verdicts.yes | _flags([k for group in verdicts.groups for k in group], n_types)
+            cost = torch.where(verdicts.no, _COST_OF_SILENT_TYPE, _COST_OF_OPEN_TYPE * ~named)
+            logs[:, :n_patterns] -= patterns.types @ cost
         # Where few types respond, the shared components, being linearised, only blur the patterns.
         allowed = torch.ones(len(offered.moves), dtype=torch.bool)
         allowed[n_patterns:] = verdicts.yes.sum() > 2 or not verdicts.no.any()

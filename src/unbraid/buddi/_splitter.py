@@ -7,6 +7,7 @@ import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
+from unbraid._core._ranks import own_share, shared_rng, world_size
 from unbraid.buddi._cohort import tensor
 from unbraid.buddi._study import Study
 from unbraid.pp._units import per_million
@@ -15,7 +16,11 @@ Batch = dict[str, Tensor]
 
 
 class _Batches:
-    """Each pass covers the supervised rows once, in even batches, each with a fresh draw of unsupervised rows."""
+    """Each pass covers the supervised rows once, in even batches, each with a fresh draw of unsupervised rows.
+
+    Under DDP the processes split each supervised batch. Each draws a whole unsupervised batch of its own, because
+    offsets are made orthogonal to the design within it, which a few rows would not allow.
+    """
 
     def __init__(self, rows: Batch, supervised: np.ndarray, unsupervised: np.ndarray, size: int) -> None:
         self.rows, self.size = rows, size
@@ -25,7 +30,9 @@ class _Batches:
         return -(-len(self.supervised) // self.size)
 
     def __iter__(self) -> Iterator[list[Batch]]:
-        for chosen in self.supervised[torch.randperm(len(self.supervised))].tensor_split(len(self)):
+        order = self.supervised[shared_rng().permutation(len(self.supervised))]
+        for batch in order.tensor_split(len(self)):
+            chosen = own_share(batch) if len(batch) >= world_size() else batch
             pair = [{key: values[chosen] for key, values in self.rows.items()}]
             if len(self.unsupervised):
                 drawn = self.unsupervised[torch.randperm(len(self.unsupervised))[: self.size]]

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from unbraid._core._checks import InputError, examples, require_column
 from unbraid._core._limits import MAX_SAMPLES
+from unbraid.buddi._cohort import PSEUDOCOUNT_READS
 from unbraid.buddi._design import Coding, Design, read_coding, read_design
 from unbraid.pp import _keys
 from unbraid.pp._profiles import Profiles, reference_profiles
@@ -17,7 +18,6 @@ from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._units import check_expression
 
 _MAX_TREND_CLASSES = 10
-_PSEUDOCOUNT_READS = 5
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def read_study(adata: AnnData, setup: dict[str, Any], *, with_condition: bool = 
         cell_sizes=np.asarray(settings["cell_sizes"], float),
         shares_of=settings["shares_of"],
         unit=settings["unit"],
-        pseudocount=_PSEUDOCOUNT_READS * 1e6 / depth if settings["unit"] == "counts" else 1.0,
+        pseudocount=PSEUDOCOUNT_READS * 1e6 / depth if settings["unit"] == "counts" else 1.0,
         coding=modelled,
         classes={name: list(source.categories) for name, source in sources.items()},
         class_effects=class_effects[:, : len(modelled.names)],

@@ -11,7 +11,8 @@ from unbraid.buddi._responses import Posterior
 from unbraid.buddi._verdicts import Verdicts
 
 RESPONSE_COLUMNS = ["contrast", "cell_type", "gene", "log2fc", "lower", "upper", "q"]
-RESPONDER_COLUMNS = ["contrast", "cell_type", "responded", "group", "evidence"]
+BULK_COLUMNS = ["contrast", "gene", "log2fc", "lower", "upper", "q"]
+RESPONDER_COLUMNS = ["contrast", "cell_type", "responded", "group", "evidence", "p"]
 
 
 def q_values(false_sign: np.ndarray) -> np.ndarray:
@@ -38,9 +39,9 @@ def posterior_rows(posterior: Posterior, genes: pd.Index, types: Sequence[str], 
     )
 
 
-def contrast_table(name: str, parts: Sequence[pd.DataFrame], unit: float) -> pd.DataFrame:
-    """Join the rows of one contrast, give them q-values, and put a trend's effects per unit."""
-    table = pd.concat(parts, ignore_index=True)
+def contrast_table(name: str, rows: pd.DataFrame, unit: float) -> pd.DataFrame:
+    """Give some rows of one contrast their q-values, and put a trend's effects per unit."""
+    table = rows.copy()
     table[["log2fc", "lower", "upper"]] /= unit
     return table.assign(contrast=name, q=q_values(table["false_sign"].to_numpy()))[RESPONSE_COLUMNS]
 
@@ -55,6 +56,7 @@ def responder_table(name: str, verdicts: Verdicts, types: Sequence[str]) -> pd.D
             "yes" if verdicts.yes[k] else "no" if verdicts.no[k] else "undetermined",
             group.get(k, ""),
             float(verdicts.evidence[k]),
+            float(verdicts.p[k]),
         )
         for k, cell_type in enumerate(types)
     ]
@@ -63,4 +65,5 @@ def responder_table(name: str, verdicts: Verdicts, types: Sequence[str]) -> pd.D
 
 def stack(tables: Sequence[pd.DataFrame], columns: Sequence[str]) -> pd.DataFrame:
     """Join tables, of which there may be none."""
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=list(columns))
+    filled = [table for table in tables if len(table)]
+    return pd.concat(filled, ignore_index=True)[list(columns)] if filled else pd.DataFrame(columns=list(columns))

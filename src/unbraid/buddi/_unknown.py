@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from unbraid.buddi._cohort import Cohort, Noise, strongest, tensor
@@ -11,6 +12,8 @@ PROFILE_VARIANCE = 1.0
 _FOLD = 5.0
 _PLATFORM_EXCESS = 0.07
 """The share of reads that a change of platform alone puts beyond that fold."""
+_STANDING_OUT = 0.4
+"""The share of a missing type's RNA in genes that stand out. In sorted blood cells it is a third or less."""
 _TYPICAL_GENES = 3000
 _MARKERS = 200
 _MOVERS = 30
@@ -56,11 +59,12 @@ def find_unknown(
     if markers.sum() < 5:
         return None
 
-    # Half of the unknown's RNA is taken to be in the genes that all cells express.
+    # The rest of its RNA is taken to be in the genes that all cells express.
     common = reference.amin(1)
-    cpm = (excess / excess.sum() + common / common[allowed].sum()) / 2 * reference[allowed].sum(0).mean()
+    cpm = torch.lerp(common / common[allowed].sum(), excess / excess.sum(), _STANDING_OUT)
+    cpm = cpm * reference[allowed].sum(0).mean()
     swing = (cohort.log[markers] - (cohort.log[markers] @ noise.coefficients()[0])[:, None]).median(0).values
-    return Unknown(cpm, markers, 2 * excess.sum() / cpm[allowed].sum() * swing.exp(), moves)
+    return Unknown(cpm, markers, excess.sum() / _STANDING_OUT / cpm[allowed].sum() * swing.exp(), moves)
 
 
 def _moving_type(

@@ -58,6 +58,8 @@ class Verdicts:
     """Sets of types of which at least one responded, though the data cannot tell which."""
     evidence: Tensor
     """The log likelihood that is lost if the type is held still."""
+    p: Tensor
+    """Of the rotation test."""
 
     @property
     def chance(self) -> Tensor:
@@ -108,7 +110,6 @@ def decide(
     # A model's flaws are repeated in every responding gene, so the bar rises with the whole response.
     gain = float(best - full.likelihood[:, 0].log().sum())
     bar = max(_MIN_GAIN, _MIN_SHARE_OF_GAIN * gain, _MIN_SHARE_OF_STRONGEST * float(evidence.max()))
-    yes = (evidence > bar) & (p <= LEVEL)
 
     start = full.start(hypotheses[:1]).expand(-1, n_types)
     forced = fit_weights(full.likelihood, start, (full.twofold, RULED_OUT_SHARE))[1]
@@ -116,6 +117,9 @@ def decide(
     # study, in which one or two odd subjects move all genes together.
     loss = max(_MIN_LOSS_FOR_NO, len(full.likelihood) * RULED_OUT_SHARE / min(8, df))
     no = (evidence <= max(_MIN_GAIN, bar / 2)) & (best - forced > loss)
+    # Once a type is silent the response is not general, and a faint echo of the strongest one is suspect.
+    bar = max(bar, 2 * _MIN_SHARE_OF_STRONGEST * float(evidence.max() * no.any()))
+    yes = (evidence > bar) & (p <= LEVEL)
 
     def needed(types: list[int]) -> bool:
         silent = alone[types].any(0)
@@ -139,4 +143,4 @@ def decide(
                 group = rest
         groups.append(sorted(group))
         open_types = [k for k in open_types if k not in group]
-    return Verdicts(yes, no, groups, evidence.clamp(min=0).float())
+    return Verdicts(yes, no, groups, evidence.clamp(min=0).float(), p)

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 from tqdm.auto import tqdm
 
+from unbraid._core._backed import read_rows
 from unbraid.pp._units import Summary, row_totals, summarise
 
 _BLOCK_VALUES = 50_000_000
@@ -52,7 +53,7 @@ def digest(matrix: Any, labels: pd.DataFrame, onto_bulk: sparse.csr_matrix, seed
     step = max(1, _BLOCK_VALUES // matrix.shape[1])
     for start in tqdm(range(0, len(labels), step), desc="Reading the reference", delay=5):
         rows = slice(start, min(start + step, len(labels)))
-        block = sparse.csr_matrix(matrix[rows], dtype=np.float32)
+        block = read_rows(matrix, np.arange(rows.start, rows.stop))
         summaries.append(summarise(block))
         block = block @ onto_bulk
         depths.append(row_totals(block))
