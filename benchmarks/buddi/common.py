@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 
 import anndata as ad
-import numpy as np
 import pandas as pd
 import scvi
 
@@ -42,10 +41,14 @@ def read_reference(data, name):
     return cells[cells.obs["condition"] == "ctrl"].copy() if name == "kang-ifnb" else cells
 
 
+def combine(bulk, reference, seed):
+    donor_key = "donor" if "donor" in reference.obs else None
+    return ub.pp.combine(bulk, reference, cell_type_key="cell_type", donor_key=donor_key, seed=seed)
+
+
 def fit(bulk, reference, *, seed=0, decoder="mixture", **setup):
     """Run the default analysis. `setup` goes to `setup_anndata`."""
-    donor_key = "donor" if "donor" in reference.obs else None
-    adata = ub.pp.combine(bulk, reference, cell_type_key="cell_type", donor_key=donor_key, seed=seed)
+    adata = combine(bulk, reference, seed)
     ub.BuDDI.setup_anndata(adata, **setup)
     model = ub.BuDDI(adata, decoder=decoder, seed=seed)
     model.train(enable_progress_bar=False)
@@ -53,18 +56,3 @@ def fit(bulk, reference, *, seed=0, decoder="mixture", **setup):
     ub.BuDDI._setup_adata_manager_store.clear()
     ub.BuDDI._per_instance_manager_store.clear()
     return model
-
-
-def bulk_fold_change(bulk, types, subject_key=None):
-    """The baseline: every type gets the bulk's fold change, with the median gene unchanged, and its t-test."""
-    from scipy import stats
-
-    logs = np.log2(1e6 * bulk.to_df().div(bulk.X.sum(axis=1), axis=0) + 0.5)
-    logs = logs.sub((logs - logs.mean()).median(axis=1), axis=0)
-    sheet = bulk.obs.sort_values(subject_key) if subject_key else bulk.obs
-    before, after = (logs.loc[sheet.index[sheet["condition"] == level]] for level in ("control", "treated"))
-    p = (stats.ttest_rel if subject_key else stats.ttest_ind)(after, before).pvalue
-    table = pd.DataFrame(
-        {"log2fc": after.mean() - before.mean(), "q": stats.false_discovery_control(np.nan_to_num(p, nan=1))}
-    )
-    return pd.concat(dict.fromkeys(types, table), names=["cell_type", "gene"]).reset_index()

@@ -73,7 +73,9 @@ def run_other(args, method, cohorts, reference_name):
         return run_peer(args.environments, method, bulk, reference)
     means = reference[:, bulk.var_names].to_df().groupby(reference.obs["cell_type"].astype(str)).mean()
     signature = means.div(cell_sizes(reference), axis=0).to_numpy().T
-    return pd.DataFrame([nnls(signature, row)[0] for row in bulk.X], bulk.obs_names, means.index), None
+    weight = 1 / signature.mean(axis=1)  # Or a few abundant genes would decide alone.
+    shares = [nnls(signature * weight[:, None], row * weight)[0] for row in bulk.X]
+    return pd.DataFrame(shares, bulk.obs_names, means.index), None
 
 
 def peer_result(args, method, cohort, reference):

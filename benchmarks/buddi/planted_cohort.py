@@ -82,6 +82,7 @@ def simulate(data, respond, seed, subjects=16, paired=True, shift=TREATED_SHIFT)
     peak_cpm = 1e6 * base * np.exp(np.maximum(change, 0)) / base.sum(1, keepdims=True)
     index = pd.MultiIndex.from_product([TYPES, kang.var_names], names=["cell_type", "gene"])
     truth = pd.DataFrame({"log2fc": change.ravel() / np.log(2), "expressed": peak_cpm.ravel() > EXPRESSED_CPM}, index)
+    truth["treated_cpm"] = (1e6 * base * np.exp(change) / base.sum(1, keepdims=True)).ravel()
     samples = ad.AnnData(pd.DataFrame(bulk, kang.var_names).T.astype(np.float32), pd.DataFrame(sheet).T)
     return samples, reference, truth, pd.DataFrame(shares, TYPES).T
 

@@ -10,7 +10,8 @@ and specific_r, the correlation of each type's departure from its gene's mean ov
 import anndata as ad
 import numpy as np
 import pandas as pd
-from common import bulk_fold_change, cached, fit, parser
+from common import cached, parser
+from methods import METHODS, respond
 
 COVID_TYPES = {
     "B": ["B_Mem", "B_Naive"],
@@ -86,15 +87,12 @@ def run(data, name, seed, method):
     counts, sheet, reference, truth = {"covid": covid, "ifnb": ifnb}[name](data, seed)
     bulk, truth = ad.AnnData(counts.T.astype(np.float32), sheet), pd.concat(truth, names=["cell_type"])
     setup = {"categorical_covariate_keys": ["batch"]} if name == "covid" else {"subject_key": "subject"}
-    if method == "bulk fold change":
-        return score(truth, bulk_fold_change(bulk, truth.index.unique("cell_type"), setup.get("subject_key")))
-    model = fit(bulk, reference, seed=seed, decoder=method, condition_key="condition", control="control", **setup)
-    return score(truth, model.differential_expression())
+    return score(truth, respond(method, bulk, reference, seed, **setup)[0])
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--methods", nargs="+", default=["mixture", "bulk fold change", "dense"])
+    options.add_argument("--methods", nargs="+", default=METHODS)
     args = options.parse_args()
     rows = [
         {"cohort": name, "method": method}

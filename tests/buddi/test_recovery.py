@@ -55,6 +55,13 @@ def test_every_gene_with_reads_is_reported_and_the_rest_are_listed(model, bulk):
     assert list(model.get_dropped_genes()["gene"]) == [*bulk.var_names[:40], bulk.var_names[-1]]
 
 
+def test_every_gene_has_its_change_in_the_bulk(model, bulk):
+    found = model.differential_bulk_expression().set_index("gene")
+    assert list(found.index) == list(bulk.var_names[:-1])
+    logs = np.log2(bulk.to_df().div(bulk.X.sum(axis=1), axis=0) + 1e-6).groupby(bulk.obs["condition"], observed=True)
+    assert found["log2fc"].corr(logs.mean().diff().loc["treated"]) > 0.95
+
+
 def test_composed_profiles_agree_with_the_responses(model):
     control, treated = (model.compose("Monocytes", condition=level).iloc[0] for level in ("control", "treated"))
     own = model.differential_expression().query("cell_type == 'Monocytes'").set_index("gene")["log2fc"]
