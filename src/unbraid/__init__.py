@@ -5,13 +5,13 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unbraid import io, pl, pp, simulate, tl
+    from unbraid import datasets, io, pl, pp, report, simulate, tl
     from unbraid._core._checks import InputError
     from unbraid.buddi import BuDDI
     from unbraid.strastive import StrastiveVI
 
 __version__ = version("unbraid")
-__all__ = ["BuDDI", "InputError", "StrastiveVI", "io", "pl", "pp", "simulate", "tl"]
+__all__ = ["BuDDI", "InputError", "StrastiveVI", "datasets", "io", "pl", "pp", "report", "simulate", "tl"]
 
 _HOMES = {"BuDDI": "buddi", "InputError": "_core._checks", "StrastiveVI": "strastive"}
 

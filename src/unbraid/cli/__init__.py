@@ -29,3 +29,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, result_action="return_value")
         except (ub.InputError, OSError, FloatingPointError) as error:
             sys.exit(f"Error: {error}")
+        except MemoryError:
+            sys.exit("Error: The run does not fit in memory. Keep fewer samples, cells or genes, or use more memory.")

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 import unbraid as ub
-from unbraid.cli._options import DecimalMark, Flag, Keys, Strand, Unit
+from unbraid.cli._options import DecimalMark, Flag, Keys, Strand, Unit, recorded
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_COMPARISONS = ("responses.csv", "cell_types.csv", "composition.csv")
+_COMPARISONS = ("responses.csv", "cell_types.csv", "composition.csv", "bulk_changes.csv")
 
 
 def deconvolve(
@@ -43,6 +43,7 @@ def deconvolve(
     strand: Strand | None = None,
     decimal: DecimalMark | None = None,
     seed: int = 0,
+    checkpoints: Path | None = None,
     overwrite: Flag = False,
 ) -> None:
     """Find what bulk samples are made of, which cell types responded, and with which genes (BuDDI).
@@ -99,9 +100,12 @@ def deconvolve(
         The decimal mark, for files whose numbers leave it open.
     seed
         Fixes the pseudobulks and the training.
+    checkpoints
+        A folder for checkpoints. After an interruption, the same command resumes from them.
     overwrite
         Replace results that are already in the folder.
     """
+    settings = recorded(locals())
     from anndata import AnnData
 
     from unbraid._core._output import output_folder
@@ -112,7 +116,7 @@ def deconvolve(
         data = read_samples(bulk, samples, gene_table, unit=unit, strand=strand, decimal=decimal)
         if samples is None and data.obs.columns.empty and (condition or subject or adjust):
             raise ub.InputError("`--condition`, `--subject` and `--adjust` name columns of a sheet. Give `--samples`.")
-        cells = ub.io.read_cells(reference)
+        cells = ub.io.read_cells(reference, backed="auto")
         if not isinstance(cells, AnnData):
             if "rna" not in cells.mod:
                 raise ub.InputError(f"{reference} has no modality 'rna'. Save its gene counts as an h5ad.")
@@ -146,9 +150,10 @@ def deconvolve(
             interaction_key=interaction,
         )
         model = ub.BuDDI(adata, seed=seed)
-        model.train(adjust_hidden=adjust_hidden)
+        model.train(adjust_hidden=adjust_hidden, checkpoint_dir=checkpoints)
         data.uns["notes"] = adata.uns["notes"]
         _write_study(model, data, folder, compares=condition is not None)
+        ub.report.deconvolution(model, data, folder / "report.html", settings=settings)
     if condition is None:  # An earlier run's comparisons would pass for this one's.
         for name in _COMPARISONS:
             (out / name).unlink(missing_ok=True)
@@ -193,8 +198,9 @@ def _write_study(model: ub.BuDDI, data: AnnData, folder: Path, *, compares: bool
     model.save(folder / "model")
     if compares:
         responses, responders = model.differential_expression(), model.get_responders()
-        for name, table in zip(_COMPARISONS, (responses, responders, model.differential_composition()), strict=True):
+        tables = responses, responders, model.differential_composition(), model.differential_bulk_expression()
+        for name, table in zip(_COMPARISONS, tables, strict=True):
             write_table(table, folder / name)
         called = responses.query("q < 0.05").groupby(["contrast", "cell_type"], observed=True).size()
         summary = responders.join(called.rename("genes at q < 0.05"), on=["contrast", "cell_type"])
-        print(summary.drop(columns="evidence").fillna(0).to_string(index=False, float_format="{:.0f}".format))
+        print(summary.drop(columns=["evidence", "p"]).fillna(0).to_string(index=False, float_format="{:.0f}".format))

@@ -44,11 +44,13 @@ def predict(
     overwrite
         Replace results that are already in the folder.
     """
+    from unbraid._core._limits import require_bulk_fits
     from unbraid._core._output import output_folder
 
     with output_folder(out, overwrite=overwrite) as folder:
         if ub.BuDDI.load_registry(model)["model_name"] == "BuDDI":
             data = read_samples(input, samples, gene_table, unit=unit, strand=strand, decimal=decimal)
+            require_bulk_fits(*data.shape)
             write_proportions(ub.BuDDI.load(model), data, folder, new=True)
         elif samples or unit or gene_table or strand or decimal:
             raise ub.InputError(f"{model} is a StrastiveVI model, and the options for bulk do not apply to it.")

@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from scipy import sparse
 
 from unbraid._core._checks import InputError, require_column
+from unbraid.pl._common import literal_names, new_axes, palette, side_legend
 
 _MAX_HISTOGRAMS = 6
 
 
+@literal_names
 def embedding(
     adata: AnnData, color: str, *, space: str = "target", method: str = "umap", ax: Axes | None = None
 ) -> Axes:
@@ -35,6 +36,7 @@ def embedding(
     return _scatter(adata, require_column(adata.obs, color, "`obs`", complete=False), color, space, method, ax)
 
 
+@literal_names
 def gene_embedding(
     adata: AnnData,
     gene: str,
@@ -52,6 +54,7 @@ def gene_embedding(
     return _scatter(adata, pd.Series(np.log1p(1e4 * share)), gene, space, method, ax)
 
 
+@literal_names
 def prediction_histograms(adata: AnnData, target: str, *, ax: Axes | None = None) -> Axes:
     """Draw a histogram of held-out cells' predictions for each true value of a target.
 
@@ -63,7 +66,7 @@ def prediction_histograms(adata: AnnData, target: str, *, ax: Axes | None = None
     obs = adata.obs[
         require_column(adata.obs, target, "`obs`", complete=False).notna() & (adata.obs["split"] != "train")
     ]
-    ax = ax or plt.subplots(figsize=(4.5, 3.2))[1]
+    ax = ax or new_axes(4.5, 3.2)
     truth, predicted = obs[target], obs[f"predicted_{target}"]
     if pd.api.types.is_numeric_dtype(predicted):
         if pd.api.types.is_numeric_dtype(truth) and truth.nunique() > _MAX_HISTOGRAMS:
@@ -104,25 +107,16 @@ def _scatter(adata: AnnData, values: pd.Series, label: str, space: str, method: 
     # Shuffled, so that no group is drawn on top of the others.
     order = np.random.default_rng(0).permutation(adata.n_obs)
     x, y = _coordinates(adata, space, method)[order].T
-    ax = ax or plt.subplots(figsize=(4.5, 4))[1]
-    style: dict[str, Any] = {"s": np.clip(20_000 / len(x), 1, 20), "linewidths": 0, "rasterized": True}
+    ax = ax or new_axes(5.2, 3.8)
+    style: dict[str, Any] = {"s": np.clip(20_000 / len(x), 1, 20), "linewidths": 0, "rasterized": len(x) > 2000}
     if pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values):
         ax.figure.colorbar(
             ax.scatter(x, y, c=values.to_numpy(float, na_value=np.nan)[order], **style), ax=ax, shrink=0.7
         )
     else:
         codes, levels = pd.factorize(values, sort=True)
-        palette = plt.get_cmap("tab10" if len(levels) <= 10 else "tab20")
-        colors = np.vstack([palette(np.arange(len(levels)) % palette.N), [0.85, 0.85, 0.85, 1]])
+        colors = np.array([*palette(len(levels)), (0.85, 0.85, 0.85, 1)])
         ax.scatter(x, y, c=colors[codes[order]], **style)
-        handles = [ax.scatter([], [], color=color, s=20) for color in colors[:-1]]
-        ax.legend(
-            handles,
-            list(map(str, levels)),
-            frameon=False,
-            fontsize="x-small",
-            loc="center left",
-            bbox_to_anchor=(1, 0.5),
-        )
+        side_legend(ax, [ax.scatter([], [], color=color, s=20) for color in colors[:-1]], levels)
     ax.set(title=f"{label}, {space} space", xticks=[], yticks=[])
     return ax

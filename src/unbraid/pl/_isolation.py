@@ -2,15 +2,16 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from unbraid._core._checks import InputError, examples, require_column
+from unbraid.pl._common import draw_matrix, literal_names, new_axes
 
 _SPLIT_COLORS = {"train": "0.75", "validation": "C1", "test": "C0", "new": "C2", "out of fold": "C0"}
 
 
+@literal_names
 def predictions(donors: pd.DataFrame, target: str, *, ax: Axes | None = None) -> Axes:
     """Draw predicted against true values, a point per row of :meth:`unbraid.StrastiveVI.predict_donors`.
 
@@ -18,7 +19,7 @@ def predictions(donors: pd.DataFrame, target: str, *, ax: Axes | None = None) ->
     and otherwise of the true one.
     """
     donors = donors[require_column(donors, target, "The table of donors", complete=False).notna()]
-    ax = ax or plt.subplots(figsize=(3.8, 3.6))[1]
+    ax = ax or new_axes(3.8, 3.6)
     if f"predicted_{target}_lower" in donors:
         x, columns, label = donors[target].to_numpy(float), [f"predicted_{target}"] * len(donors), f"predicted {target}"
         ax.axline((x.mean(), x.mean()), slope=1, color="0.5", linewidth=0.8, linestyle="--")
@@ -50,6 +51,7 @@ def predictions(donors: pd.DataFrame, target: str, *, ax: Axes | None = None) ->
     return ax
 
 
+@literal_names
 def attributions(
     genes: pd.DataFrame,
     *,
@@ -70,7 +72,7 @@ def attributions(
             f"and one cell type ({examples(genes['cell_type'].unique(), 20)})."
         )
     top = rows.loc[rows["attribution"].abs().nlargest(n_genes).index[::-1]]
-    ax = ax or plt.subplots(figsize=(4, 1 + 0.18 * len(top)))[1]
+    ax = ax or new_axes(4, 1 + 0.18 * len(top))
     agrees = (top["q"] < 0.05) & (top["effect"] * top["attribution"] > 0)
     ax.barh(top["gene"], top["attribution"], color=np.where(agrees, "C0", "0.75").tolist())
     ax.axvline(0, color="black", linewidth=0.8)
@@ -81,6 +83,7 @@ def attributions(
     return ax
 
 
+@literal_names
 def probe_matrix(probes: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Draw how well each space gives each covariate, from the `probes` of an evaluation.
 
@@ -95,10 +98,8 @@ def probe_matrix(probes: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     column, spaces = pd.factorize(table["space"])
     shades = np.full((len(covariates), len(spaces)), np.nan)
     shades[row, column] = table["shade"]
-    ax = ax or plt.subplots(figsize=(3.2, 0.8 + 0.7 * len(covariates)))[1]
-    ax.imshow(shades, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    ax = ax or new_axes(4.2, 0.8 + 0.7 * len(covariates))
+    draw_matrix(ax, pd.DataFrame(shades, covariates, spaces + "\nspace"), cmap="Blues", vmin=0, vmax=1)
     for i, j, value in zip(row, column, table["value"], strict=True):
         ax.text(j, i, f"{value:.2f}", ha="center", va="center", color="white" if shades[i, j] > 0.6 else "black")
-    ax.set_xticks(range(len(spaces)), [f"{space}\nspace" for space in spaces])
-    ax.set_yticks(range(len(covariates)), list(covariates))
     return ax

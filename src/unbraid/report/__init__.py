@@ -1,0 +1,6 @@
+"""One page that says what a run found, and opens offline."""
+
+from unbraid.report._deconvolution import deconvolution
+from unbraid.report._isolation import isolation
+
+__all__ = ["deconvolution", "isolation"]

@@ -1,0 +1,57 @@
+"use strict";
+
+for (const link of document.querySelectorAll("a.save")) {
+  link.href = link.closest("figure").querySelector("img").src;
+  link.hidden = false;
+}
+
+for (const box of document.querySelectorAll(".table:has(script)")) {
+  const [search, body, status, more] = ["input", "tbody", "[role=status]", ".more"].map((name) => box.querySelector(name));
+  const headings = [...box.querySelectorAll("th")];
+  const page = body.rows.length;
+  let rows = JSON.parse(box.querySelector("script").textContent);
+  let limit = page;
+
+  function draw() {
+    const query = search.value.trim().toLowerCase();
+    const words = query.split(/\s+/).filter(Boolean);
+    // Whole names come first, so that IFI27 is not lost among IFI27L1 and IFI27L2.
+    const whole = [], partial = [];
+    for (const row of rows) {
+      const text = `\t${row.toLowerCase()}\t`;
+      if (!words.every((word) => text.includes(word))) continue;
+      ([query, ...words].some((word) => text.includes(`\t${word}\t`)) || !query ? whole : partial).push(row);
+    }
+    const found = whole.concat(partial);
+    body.replaceChildren();
+    for (const row of found.slice(0, limit)) {
+      const line = body.insertRow();
+      row.split("\t").forEach((text, column) => {
+        Object.assign(line.insertCell(), { textContent: text, className: headings[column].className });
+      });
+    }
+    status.textContent = found.length ? `${body.rows.length} of ${found.length.toLocaleString("en")} rows` : "No row matches.";
+    more.hidden = found.length <= limit;
+  }
+
+  function sortBy(heading, column) {
+    const sign = heading.ariaSort === "ascending" ? -1 : 1;
+    for (const other of headings) other.ariaSort = null;
+    heading.ariaSort = sign > 0 ? "ascending" : "descending";
+    const compare = heading.className === "number" ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
+    rows = rows
+      .map((row) => [row.split("\t")[column], row])
+      .sort(([a], [b]) => !a - !b || sign * compare(a, b))
+      .map(([, row]) => row);
+    draw();
+  }
+
+  headings.forEach((heading, column) => {
+    const button = Object.assign(document.createElement("button"), { textContent: heading.textContent });
+    button.onclick = () => sortBy(heading, column);
+    heading.replaceChildren(button);
+  });
+  search.oninput = () => { limit = page; draw(); };
+  more.onclick = () => { limit += 100; draw(); };
+  search.hidden = more.hidden = false;
+}
