@@ -38,7 +38,15 @@ def test_the_demo_finds_what_it_planted(demo):
         "upper",
         "q",
     ]
-    assert (demo / "isolate" / "evaluation.json").is_file()
+
+
+def test_both_commands_write_a_report(demo, open_report):
+    page = open_report(demo / "report.html")
+    assert "Responded: Monocytes" in page.inner_text("#answer")
+    assert "Read 24 samples and 1,500 genes from counts.tsv" in page.inner_text("#input")
+    assert "reference.h5ad" in page.inner_text("#settings")
+    assert str(demo) not in page.content()
+    assert "There is a signal" in open_report(demo / "isolate" / "report.html").inner_text("#answer")
 
 
 def test_predict_repeats_the_proportions(demo, tmp_path):
@@ -86,6 +94,7 @@ def test_options_and_odd_names_reach_the_results(tmp_path):
 
     run("deconvolve", *inputs(tmp_path), "--out", out, "--overwrite")
     assert not (out / "responses.csv").exists()
+    assert "No conditions were compared" in (out / "report.html").read_text(encoding="utf-8")
 
 
 def test_help_imports_nothing_heavy():

@@ -1,5 +1,6 @@
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot as plt
 
@@ -53,3 +54,55 @@ def test_spaces_scores_and_training_are_drawn(results, model):
 def test_plots_name_the_skipped_step(bulk):
     with pytest.raises(ub.InputError, match=r"model\.annotate"):
         ub.pl.proportions(bulk)
+
+
+def test_the_test_of_composition_is_drawn_with_its_intervals(results, model):
+    bounds = [line[:, 0] for line in ub.pl.composition(results).collections[0].get_segments()]
+    np.testing.assert_allclose(bounds, model.differential_composition()[["lower", "upper"]])
+
+
+def test_many_samples_are_drawn_as_outlines(results):
+    many = ad.concat([results] * 3, index_unique="-", uns_merge="first")
+    top, _, bottom = ub.pl.proportions(many).patches[1].get_data()
+    np.testing.assert_allclose((top - bottom)[::2], many.obsm["X_proportions"]["Monocytes"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "plot",
+    [
+        lambda data, ax: ub.pl.proportions(data, groupby="condition", ax=ax),
+        lambda data, ax: ub.pl.composition(data, ax=ax),
+        lambda data, ax: ub.pl.volcano(data, "Monocytes", ax=ax),
+        lambda data, ax: ub.pl.response_heatmap(data, ax=ax),
+    ],
+)
+def test_plots_draw_where_told_and_save_as_vectors_with_names_as_written(results, plot, tmp_path):
+    name = r"$\nope{$"
+    results.obs["condition"] = results.obs["condition"].cat.rename_categories({"treated": name})
+    for table in ("responses", "composition"):
+        results.uns["buddi"][table]["contrast"] = name
+    ax = plt.subplots()[1]
+    assert plot(results, ax) is ax
+    with plt.rc_context({"svg.fonttype": "none"}):
+        ax.figure.savefig(tmp_path / "plot.svg")
+    drawing = (tmp_path / "plot.svg").read_text(encoding="utf-8")
+    assert f">{name}<" in drawing.replace("Monocytes: ", "")
+    assert "<image" not in drawing
+
+
+def test_stored_results_feed_scanpy(results):
+    import scanpy as sc
+
+    colours = sc.pl.embedding(results, "perturbation", color="misfit", show=False).collections[0].get_array()
+    np.testing.assert_allclose(np.sort(colours), np.sort(results.obs["misfit"]))
+    found = sc.get.obs_df(results, ["condition"], obsm_keys=[("X_proportions", "Monocytes")])
+    np.testing.assert_array_equal(found.iloc[:, 1], ub.tl.proportions(results)["Monocytes"])
+
+
+def test_stored_results_feed_decoupler(results):
+    import decoupler as dc
+
+    truth = results.varm["true_log2fc"]["Monocytes"]
+    sets = pd.DataFrame({"source": np.where(truth > 0, "rising", "falling"), "target": truth.index})[truth.values != 0]
+    scores, _ = dc.mt.ulm(results.varm["log2fc_treated"].drop(columns="unassigned").dropna().T, sets)
+    assert scores["rising"].idxmax() == scores["falling"].idxmin() == "Monocytes"

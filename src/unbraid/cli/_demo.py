@@ -46,3 +46,4 @@ def demo(*, out: Path, seed: int = 0, overwrite: Flag = False) -> None:
         )
         print("\nStrastiveVI: cells of 24 donors, with a programme of genes that follows age.")
         demo_cells(folder / "isolate", seed)
+    print(f"\nOpen {out / 'report.html'} and {out / 'isolate' / 'report.html'} in a browser.")

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import unbraid as ub
-from unbraid.cli._options import Flag, Keys
+from unbraid.cli._options import Flag, Keys, recorded
 
 if TYPE_CHECKING:
     from anndata import AnnData
     from mudata import MuData
+    from pandas import DataFrame
 
 _FALLBACK_FOLDS = 4
 
@@ -91,9 +92,10 @@ def isolate(
     overwrite
         Replace results that are already in the folder.
     """
+    settings = recorded(locals())
     from anndata import AnnData
 
-    from unbraid._core._output import output_folder, write_table
+    from unbraid._core._output import output_folder
 
     targets = [*target, graph] if graph and graph not in (*target, *background) else list(target)
     if not targets:
@@ -121,15 +123,17 @@ def isolate(
                 data, targets, background, rna_modality=rna, protein_modality=protein, **options
             )
         model = ub.StrastiveVI(data, gene_likelihood=likelihood, seed=seed)
-        _fit_and_write(model, folder, folds=folds, max_epochs=epochs, checkpoint_dir=checkpoints)
-        write_table(dropped, folder / "dropped_genes.csv")
+        _fit(model, folds, max_epochs=epochs, checkpoint_dir=checkpoints)
+        _write_study(model, folder, dropped, settings)
 
 
 def predict_cells(model_dir: Path, input_path: Path, out_dir: Path) -> None:
     """Score new cells with a saved StrastiveVI model: `cells.h5ad` and, if they name donors, the donors' tables."""
+    from unbraid._core._limits import require_cells_fit
     from unbraid._core._output import write_table
 
     model, data = ub.StrastiveVI.load(model_dir), ub.io.read_cells(input_path, backed="auto")
+    require_cells_fit(data.n_obs, len(model.genes))
     _write_predictions(model, data, out_dir, out_of_fold=False)
     if len(missing := model.missing_genes(data)):
         write_table(missing.to_frame(name="gene"), out_dir / "missing_genes.csv")
@@ -140,8 +144,16 @@ def demo_cells(out_dir: Path, seed: int) -> None:
     out_dir.mkdir(parents=True, exist_ok=True)
     cells = ub.simulate.atlas(n_donors=24, cells_per_donor=80, n_genes=400, n_programme=30, seed=seed)
     cells.write_h5ad(out_dir / "atlas.h5ad", compression="gzip")
-    ub.StrastiveVI.setup_anndata(cells, ["age"], ["cell_type"], donor_key="donor", batch_key="batch")
-    _fit_and_write(ub.StrastiveVI(cells, seed=seed), out_dir, folds=None)
+    isolate(
+        cells=out_dir / "atlas.h5ad",
+        target=("age",),
+        background=("cell_type",),
+        donor="donor",
+        batch="batch",
+        seed=seed,
+        out=out_dir,
+        overwrite=True,
+    )
 
 
 def _prepare(
@@ -151,9 +163,12 @@ def _prepare(
     import pandas as pd
     from anndata import AnnData
 
+    from unbraid._core._limits import require_cells_fit
+
     if not isinstance(data, AnnData) and rna not in data.mod:
         raise ub.InputError(f"The file has no modality {rna!r}. Name one of {list(data.mod)} with `--rna`.")
     counts = data if isinstance(data, AnnData) else data.mod[rna]
+    require_cells_fit(counts.n_obs, min(n_genes or counts.n_vars, counts.n_vars))
     if graph and graph not in counts.obsp and graph in counts.obsm:
         ub.tl.spatial_graph(counts, section, basis=graph, key_added=graph)
     kept = counts.var_names.isin(ub.tl.informative_genes(counts, n_genes or counts.n_vars, layer=layer))
@@ -164,9 +179,7 @@ def _prepare(
     return counts.var_names[kept], dropped
 
 
-def _fit_and_write(model: ub.StrastiveVI, folder: Path, *, folds: int | None, **training: Any) -> None:
-    from unbraid._core._output import write_table
-
+def _fit(model: ub.StrastiveVI, folds: int | None, **training: Any) -> None:
     # Folds come first, so that an impossible number is refused before any training.
     if folds:
         model.cross_validate(folds, **training)
@@ -181,12 +194,20 @@ def _fit_and_write(model: ub.StrastiveVI, folder: Path, *, folds: int | None, **
                 model.cross_validate(_FALLBACK_FOLDS, **training)
             except ub.InputError as error:
                 print(f"That is not possible. {error}")
-    evaluation = model.evaluate()
+
+
+def _write_study(model: ub.StrastiveVI, folder: Path, dropped: DataFrame, settings: dict[str, Any]) -> None:
+    from unbraid._core._output import write_table
+
+    evaluation, genes = model.evaluate(), model.rank_genes()
     (folder / "evaluation.json").write_text(json.dumps(evaluation.to_dict(), indent=2), encoding="utf-8")
-    write_table(model.rank_genes(), folder / "genes.csv")
+    write_table(genes, folder / "genes.csv")
+    write_table(dropped, folder / "dropped_genes.csv")
     write_table(model.confounders, folder / "confounders.csv")
-    _write_predictions(model, None, folder, out_of_fold=bool(folds))
+    _write_predictions(model, None, folder, out_of_fold=bool(settings["folds"]))
     model.save(folder / "model")
+    report = folder / "report.html"
+    ub.report.isolation(model, report, evaluation=evaluation, genes=genes, dropped=dropped, settings=settings)
     print(evaluation)
 
 

@@ -118,7 +118,11 @@ def _design(sheet: pd.DataFrame, key: str | None, subject_key: str | None, compa
 
 def _contrast(bulk: AnnData, name: str, *, drawn: bool) -> dict[str, Any]:
     """Gather what the page says of one contrast."""
-    verdicts = bulk.uns["buddi"]["responders"].query("contrast == @name").drop(columns="contrast")
+    verdicts = (
+        bulk.uns["buddi"]["responders"]
+        .query("contrast == @name")[["cell_type", "responded", "group", "evidence"]]
+        .copy()
+    )
     responses, whole = tl.responses(bulk, contrast=name), bulk.uns["buddi"]["bulk"].query("contrast == @name")
     calls, changed = responses[responses["q"] < Q], whole[whole["q"] < Q]
     for column, rows in (("genes up", calls["log2fc"] > 0), ("genes down", calls["log2fc"] < 0)):

@@ -41,20 +41,24 @@ class Table:
 
 def as_table(frame: pd.DataFrame) -> Table:
     """Format the first `MAX_ROWS` rows."""
-    shown = frame.iloc[:MAX_ROWS]
-    cells = [[_cell(value) for value in column.tolist()] for _, column in shown.items()]
+    cells = [_formatted(column).tolist() for _, column in frame.iloc[:MAX_ROWS].items()]
     rows = ["\t".join(row) for row in zip(*cells, strict=True)]
     return Table(list(map(str, frame.columns)), [kind.kind in "iuf" for kind in frame.dtypes], rows, len(frame))
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if pd.isna(value):
-        return ""
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 100 else f"{value + 0.0:.3g}"
-    return str(value).replace("\t", " ")
+def _formatted(column: pd.Series) -> pd.Series:
+    """Give numbers the decimals that show the largest to three figures, and probabilities three figures each."""
+    if column.dtype.kind == "b":
+        text = column.map({True: "yes", False: "no"})
+    elif column.dtype.kind != "f":
+        text = column.astype(str).str.replace("\t", " ")
+    elif column.name in ("p", "p_value", "q"):
+        text = column.map("{:.3g}".format).mask(column < 1e-6, "<1e-6")
+    else:
+        largest = column[np.isfinite(column)].abs().max()
+        decimals = max(0, 2 - int(np.floor(np.log10(largest)))) if largest > 0 else 0
+        text = column.map(f"{{:z.{decimals}f}}".format)
+    return text.astype(object).where(column.notna(), "")
 
 
 def as_image(drawn: Axes | np.ndarray) -> str:
@@ -95,13 +99,7 @@ def require_free(path: str | PathLike[str], overwrite: bool) -> Path:
 
 def write_page(template: str, path: Path, settings: Mapping[str, Any], **content: Any) -> Path:
     """Fill a template, in which every value is escaped, and write it in one step."""
-    pages = Environment(
-        loader=PackageLoader("unbraid.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = Environment(loader=PackageLoader("unbraid.report"), autoescape=True, undefined=StrictUndefined)
     pages.filters |= {"as_table": as_table, "listed": listed, "counted": counted}
     text = pages.get_template(template).render(
         content,
@@ -123,4 +121,4 @@ def _setting(value: Any) -> str:
         return ", ".join(f"{name}: {_setting(item)}" for name, item in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(_setting, value))
-    return "" if value is None or value is False else _cell(value) if value is True else str(value)
+    return "" if value is None or value is False else "yes" if value is True else str(value)

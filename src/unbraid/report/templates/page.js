@@ -16,13 +16,14 @@ for (const box of document.querySelectorAll(".table:has(script)")) {
     const query = search.value.trim().toLowerCase();
     const words = query.split(/\s+/).filter(Boolean);
     // Whole names come first, so that IFI27 is not lost among IFI27L1 and IFI27L2.
-    const whole = [], partial = [];
+    const ranks = Array.from({ length: words.length + 1 }, () => []);
     for (const row of rows) {
       const text = `\t${row.toLowerCase()}\t`;
       if (!words.every((word) => text.includes(word))) continue;
-      ([query, ...words].some((word) => text.includes(`\t${word}\t`)) || !query ? whole : partial).push(row);
+      const isPart = (word) => !text.includes(`\t${word}\t`);
+      ranks[isPart(query) ? words.filter(isPart).length : 0].push(row);
     }
-    const found = whole.concat(partial);
+    const found = ranks.flat();
     body.replaceChildren();
     for (const row of found.slice(0, limit)) {
       const line = body.insertRow();
@@ -38,7 +39,8 @@ for (const box of document.querySelectorAll(".table:has(script)")) {
     const sign = heading.ariaSort === "ascending" ? -1 : 1;
     for (const other of headings) other.ariaSort = null;
     heading.ariaSort = sign > 0 ? "ascending" : "descending";
-    const compare = heading.className === "number" ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
+    const value = (text) => Number(text.replace("<", ""));
+    const compare = heading.className === "number" ? (a, b) => value(a) - value(b) : new Intl.Collator("en", { numeric: true }).compare;
     rows = rows
       .map((row) => [row.split("\t")[column], row])
       .sort(([a], [b]) => !a - !b || sign * compare(a, b))
