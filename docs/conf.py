@@ -6,8 +6,8 @@ project = "unbraid"
 author = copyright = "The unbraid developers"
 release = installed_version("unbraid")
 
-extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build"]
+extensions = ["cyclopts.sphinx_ext", "myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
 html_theme = "furo"
 default_role = "literal"
 myst_enable_extensions = ["dollarmath"]
