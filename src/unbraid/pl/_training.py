@@ -23,9 +23,9 @@ def training(history: Mapping[str, pd.DataFrame] | None, term: str | None = None
     if term not in terms:
         raise InputError(f"The history has no term {term!r}, only {examples(terms, 30)}.")
     ax = ax or new_axes(4, 3)
-    for name, values in history.items():
-        if name.rpartition("_")[0] == term:
-            ax.plot(values.index + 1, values.iloc[:, 0].astype(float), label=name.rpartition("_")[2])
+    for rows, color in (("train", "C0"), ("validation", "C1"), ("bulk", "C2")):
+        if (values := history.get(f"{term}_{rows}")) is not None:
+            ax.plot(values.index + 1, values.iloc[:, 0].astype(float), color=color, label=rows)
     ax.set(xlabel="epoch", ylabel=term)
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     ax.legend(frameon=False)
