@@ -95,6 +95,8 @@ def fit_shape(quadratic: Quadratic, traits: Tensor, df: float) -> Tensor:
     would mimic a response of one type, which the patterns describe better.
     """
     n_types = quadratic.score.shape[1]
+    if n_types == 1:
+        return torch.ones(1, 1)
     shape, log_weights = torch.zeros(2, n_types), torch.zeros(len(SCALES) + 1)
     tilt = Tilt(traits)
     null, variances = quadratic.null[:, None], SCALES[:, None].square()

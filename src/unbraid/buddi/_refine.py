@@ -86,7 +86,7 @@ def solve_shares(cohort: Cohort, reference: Reference, shares: Tensor, measured:
         sampling = torch.column_stack([sampling, torch.full_like(unknown.cpm, PROFILE_VARIANCE)])
         shares, markers = torch.column_stack([shares, unknown.shares]), markers | unknown.markers
     core, part, problem, fit = start()
-    twins = find_twins(cpm, sampling)
+    twins, moves = find_twins(cpm, sampling), unknown is not None and unknown.moves
 
     for turn in range(TURNS):
         shares = fit_shares(problem, part, noise, fit, shares, weights)
@@ -97,9 +97,9 @@ def solve_shares(cohort: Cohort, reference: Reference, shares: Tensor, measured:
         mismatch = profile_mismatch(fit, mismatch)
         fit = replace(fit, prior_variance=sampling[core] + mismatch)
         if turn == 2 and cohort.effects.shape[1]:
-            fit, df = _move_to_posterior(part, noise, fit, shares, df, twins)
+            fit, df = _move_to_posterior(part, noise, fit, shares, df, twins, moves)
         tick()
-    covariance, moves = level_covariance(problem, fit, shares), unknown is not None and unknown.moves
+    covariance = level_covariance(problem, fit, shares)
     return Solution(shares, weights, covariance, cpm, sampling + mismatch, markers, twins, moves)
 
 
@@ -112,11 +112,11 @@ def solve_genes(
     fit = GeneFit.start(cohort, noise, shares, solution.cpm, solution.prior_variance)
     fit, df = fit_genes(cohort, noise, fit, shares, steps=3)
     if effects:
-        fit, df = _move_to_posterior(cohort, noise, fit, shares, df, solution.twins)
+        fit, df = _move_to_posterior(cohort, noise, fit, shares, df, solution.twins, solution.unknown_moves)
     tick()
     answers = []
     for effect in effects:
-        response = Response(cohort, noise, fit, shares, df, effect)
+        response = Response(cohort, noise, fit, shares, df, effect, solution.unknown_moves)
         prior, verdicts = response.learn(_best_expressed(cohort, _INFORMATIVE_GENES), solution.twins, final=True)
         answers.append(Answer(response.posterior(prior, verdicts.chance), verdicts))
         tick()
@@ -128,12 +128,12 @@ def _best_expressed(cohort: Cohort, limit: int) -> Tensor:
 
 
 def _move_to_posterior(
-    cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor, twins: Tensor
+    cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor, twins: Tensor, unknown_moves: bool
 ) -> tuple[GeneFit, Tensor]:
     """Centre the working prior on a first posterior, so that the mixture is linearised where it matters."""
     posteriors = []
     for effect in range(cohort.effects.shape[1]):
-        response = Response(cohort, noise, fit, shares, df, effect)
+        response = Response(cohort, noise, fit, shares, df, effect, unknown_moves)
         prior, _ = response.learn(_best_expressed(cohort, _CORE_GENES), twins, final=False)
         posteriors.append(response.posterior(prior))
     mean = torch.stack([posterior.mean for posterior in posteriors], 1)

@@ -21,6 +21,8 @@ _COST_PER_TYPE = 0.1
 """Log likelihood per gene that a pattern pays for each type in it, so that ties go to the simpler one."""
 _COST_OF_OPEN_TYPE, _COST_OF_SILENT_TYPE = 0.2, 1.0
 _LEAST_PART_OF_PATTERNS = 0.15
+_SHIFT_SD_BESIDE_UNKNOWN = 0.25
+"""The known types take up part of a missing type, and so part of its change in numbers."""
 _ERRATIC_SD = 0.28
 _OWNER_SHARE = 0.7
 _MAX_KEPT = 100
@@ -58,7 +60,9 @@ class Prior:
 class Response:
     """Learns the prior on some genes, then applies it to all."""
 
-    def __init__(self, cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor, effect: int) -> None:
+    def __init__(
+        self, cohort: Cohort, noise: Noise, fit: GeneFit, shares: Tensor, df: Tensor, effect: int, unknown_moves: bool
+    ) -> None:
         self.cohort, self.noise, self.fit, self.shares, self.effect = cohort, noise, fit, shares, effect
         self.row_variance = fit.noise.median(0).values
         # Each row counts by what it tells of this effect.
@@ -76,6 +80,7 @@ class Response:
         # The more of a type's own genes respond, the less they tell how its share moved.
         own = self.parts.square() * well_read[:, None]
         self.shift_sd = 0.015 + 0.12 * (own * fit.response_mean[:, effect].abs()).sum(0) / (own.sum(0) + 1)
+        self.shift_sd += _SHIFT_SD_BESIDE_UNKNOWN * unknown_moves
 
     def _chunks(self, genes: Tensor) -> Iterator[tuple[Tensor, Evidence]]:
         n_samples, n_types = self.shares.shape
