@@ -65,7 +65,7 @@ def read_cells(path: str | PathLike[str], *, backed: bool | Literal["auto"] = Fa
 
 def _read(path: Path, backed: bool | str) -> AnnData | MuData:
     # An HDF5 file stays open for as long as a matrix in it is in use.
-    store = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
+    store: Any = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
     size, is_modal = _size(store), "mod" in store
     if size > LARGE_BYTES if backed == "auto" else backed:
         if not is_modal:

@@ -21,7 +21,7 @@ def proportions(adata: AnnData, *, groupby: str | None = None, ax: Axes | None =
     """Draw a stacked bar for each sample, in blocks by the `obs` column `groupby`."""
     table = tl.proportions(adata)
     x = np.arange(len(table), dtype=float)
-    ticks, labels = (x, table.index) if len(table) <= _MAX_NAMED_SAMPLES else ([], [])
+    ticks, labels = (x, table.index) if len(table) <= _MAX_NAMED_SAMPLES else (x[:0], table.index[:0])
     if groupby is not None:
         groups = require_column(adata.obs, groupby, "`adata.obs`").sort_values(kind="stable")
         codes, labels = groups.factorize()
@@ -32,6 +32,7 @@ def proportions(adata: AnnData, *, groupby: str | None = None, ax: Axes | None =
     upright = len(labels) < 2 or 0.085 * longest < np.diff(ticks).min() * width / (x[-1] + 1)
     ax = ax or new_axes(width + 2.2 * (1 + table.shape[1] // 17), 3.5 + (0 if upright else 0.07 * longest))
     bottoms, colors = table.cumsum(axis=1) - table, [*palette(table.shape[1] - 1), "0.85"]
+    drawn: list[object]
     if len(table) <= _MAX_NAMED_SAMPLES:
         drawn = [ax.bar(x, table[name], 0.9, bottoms[name], color=c) for name, c in zip(table, colors, strict=True)]
     else:  # One outline per type: a shape for each of thousands of bars is slow to draw and to open.
@@ -57,7 +58,7 @@ def composition(adata: AnnData, *, contrast: str | None = None, q: float = 0.05,
     ax = ax or new_axes(4.5, 1.1 + 0.25 * len(table))
     rows, colors = np.arange(len(table)), _colors(table, q)
     ax.axvline(0, color="0.3", linewidth=0.8)
-    ax.hlines(rows, table["lower"], table["upper"], colors=colors)
+    ax.hlines(rows, table["lower"], table["upper"], colors=list(colors))
     ax.scatter(table["log2fc"], rows, s=20, c=colors, zorder=3)
     ax.set_yticks(rows, table["cell_type"])
     ax.set(ylim=(len(rows) - 0.5, -0.5), title=table["contrast"].iloc[0])

@@ -1,5 +1,6 @@
 """What the plots share."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -52,11 +53,11 @@ def palette(n: int) -> list[Any]:
     return [colors[k % len(colors)] for k in range(n)]
 
 
-def side_legend(ax: Axes, handles: Iterable[Any], names: Iterable[object], **options: Any) -> None:
+def side_legend(ax: Axes, handles: Iterable[Any], names: Iterable[object]) -> None:
     """Put a legend to the right of the axes, in columns of up to 16 names."""
     labels = [str(name) for name in names]
-    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": 1 + (len(labels) - 1) // 16}
-    ax.legend(list(handles), labels, frameon=False, fontsize="small", **place | options)
+    style: dict[str, Any] = {"ncols": max(1, math.ceil(len(labels) / 16)), "frameon": False, "fontsize": "small"}
+    ax.legend(list(handles), labels, loc="center left", bbox_to_anchor=(1, 0.5), **style)
 
 
 def draw_matrix(ax: Axes, table: pd.DataFrame, **style: Any) -> QuadMesh:

@@ -59,7 +59,7 @@ def deconvolution(
     names = list(model.get_responders()["contrast"].unique()) if key else []
     contrasts = [_contrast(bulk, name, drawn=place < _MAX_DRAWN_CONTRASTS) for place, name in enumerate(names)]
     hidden = model.get_hidden_groups()
-    colors = [column for column in (key, *hidden["group"].unique()) if column in bulk.obs]
+    colors = [column for column in (key, *hidden["group"].unique()) if column and column in bulk.obs]
     return write_page(
         "deconvolution.html",
         path,
