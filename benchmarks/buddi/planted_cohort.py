@@ -54,7 +54,8 @@ def simulate(data, respond, seed, subjects=16, paired=True, shift=TREATED_SHIFT)
     reference.obs = reference.obs[["donor", "cell_type"]]
 
     pools = [pool.X[(pool.obs["cell_type"] == t).to_numpy()].toarray().astype(float) for t in TYPES]
-    change = np.array([real_response(kang[kang.obs["cell_type"] == t]) * (t in respond) for t in TYPES])
+    still = np.zeros(kang.n_vars)
+    change = np.array([real_response(kang[kang.obs["cell_type"] == t]) if t in respond else still for t in TYPES])
 
     def lognormal(sd):
         return np.exp(rng.normal(0, sd, kang.n_vars))

@@ -157,11 +157,20 @@ class Response:
         return Prior(patterns[kept[:n_patterns]], root, views), verdicts
 
     def _rotation_test(self, genes: Tensor) -> tuple[Tensor, int]:
-        """Test each type on the genes whose reads are mostly its own. Returns p-values and degrees of freedom."""
-        cohort = self.cohort.genes(genes)
-        residuals = cohort.log - (self.fit.profile[genes] @ self.shares.T + cohort.pseudocount).log()
-        free, column = self.noise.contrast(self.effect, self.row_variance)
-        return rotation_test(residuals @ free.T, column, cohort.log.mean(1), self.parts[genes] ** 2), len(column) - 1
+        """Test each type on the genes whose reads are mostly its own. Returns p-values and degrees of freedom.
+
+        Whatever was fitted with the design in view would make its direction stand out among the random ones. So the
+        profiles are the reference's, samples weigh alike, and each sample's shares are corrected on its own.
+        """
+        cohort, fit = self.cohort.genes(genes), self.fit.genes(genes)
+        profile = fit.reference * fit.platform.exp()[:, None]
+        residuals = cohort.log - (profile @ self.shares.T + cohort.pseudocount).log()
+        residuals = residuals - residuals.mean(1, keepdim=True)
+        parts = torch.nn.functional.normalize(fit.reference * self.shares.mean(0), p=1)
+        weight = (residuals.var(1, keepdim=True) + 0.01).rsqrt()
+        residuals = residuals - parts @ (torch.linalg.pinv(parts * weight) @ (residuals * weight))
+        free, column = Noise(cohort.design, torch.ones(len(self.shares))).contrast(self.effect, self.row_variance)
+        return rotation_test(residuals @ free.T, column, cohort.log.mean(1), parts**2), len(column) - 1
 
     def posterior(self, prior: Prior, responds: Tensor | None = None) -> Posterior:
         """Apply the prior to every gene.
