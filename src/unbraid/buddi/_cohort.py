@@ -119,6 +119,13 @@ class Noise:
         return within[:, None] + between[:, None] * self.load, torch.where(inside, within_df, across_df)
 
 
+def regress(data: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's slope along a direction, and its standard error."""
+    length = direction.square().sum()
+    slope = data @ direction / length
+    return slope, ((data - slope[:, None] * direction).square().sum(1) / (len(direction) - 1) / length).sqrt()
+
+
 def moderate(squares: Tensor, df: Tensor, level: Tensor) -> tuple[Tensor, float]:
     """Shrink variances towards their trend in expression, as limma does (Smyth 2004). Also returns their df."""
     half = df.clamp(min=0.5).double().numpy() / 2

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import Tensor
 
-from unbraid.buddi._cohort import Noise
+from unbraid.buddi._cohort import Noise, regress
 from unbraid.buddi._design import Design
 from unbraid.buddi._shares import SampleFit
+from unbraid.buddi._tables import t_test_columns
 
 COMPOSITION_COLUMNS = ["contrast", "cell_type", "log2fc", "lower", "upper", "p", "q"]
 _DRAWS = 400
@@ -50,11 +50,6 @@ def compare_composition(
     """Test each type's log share along one effect of a design, by a t-test with subjects as the unit."""
     noise = Noise(design, torch.ones(len(proportions)))
     free, column = noise.contrast(effect, 1 + noise.load)
-    data = (proportions + _SMALL_SHARE).log().T @ free.T
-    length, df = column.square().sum(), len(column) - 1
-    change = data @ column / length
-    variance = (data - change[:, None] * column).square().sum(1) / df / length
-    change, error = (x.double().numpy() / np.log(2) / unit for x in (change, (variance + _SHIFT_SD**2).sqrt()))
-    p, margin = 2 * stats.t.sf(np.abs(change / error), df), stats.t.isf(0.05, df) * error
-    values = [name, types, change, change - margin, change + margin, p, stats.false_discovery_control(p)]
-    return pd.DataFrame(dict(zip(COMPOSITION_COLUMNS, values, strict=True)))
+    change, error = regress((proportions + _SMALL_SHARE).log().T @ free.T, column)
+    columns = t_test_columns(change, (error.square() + _SHIFT_SD**2).sqrt(), len(column) - 1, unit)
+    return pd.DataFrame({"contrast": name, "cell_type": types, **columns})

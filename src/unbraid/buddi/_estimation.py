@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from unbraid._core._checks import InputError, examples
 from unbraid.buddi import _tables
+from unbraid.buddi._bulk import compare_bulk
 from unbraid.buddi._cohort import Cohort, Noise, strongest, tensor
 from unbraid.buddi._decoders import MixtureDecoder
 from unbraid.buddi._design import Design
@@ -24,7 +25,6 @@ from unbraid.pp._genes import find_markers, usable_genes
 from unbraid.pp._units import per_million
 
 _MIN_MARKERS = 10
-_GENES_FOR_BULK_SCALE = 2000
 _GENES_FOR_HIDDEN = 6000
 _NO_READS = -30.0
 
@@ -163,14 +163,15 @@ class Estimate:
         answers = self.answers + [self._named_answer(study, *pair) for pair in study.contrasts]
         responses, responders, bulk, unit = [], [], [], vocabulary.coding.unit
         for (name, design, effect), answer in zip(self.contrasts(study), answers, strict=True):
-            typed = _tables.posterior_rows(answer.posterior, genes, types, wanted)
-            whole = self._bulk_rows(study, design, effect)
+            everything = replace(self.problem.everything, design=design)
+            whole = compare_bulk(everything, vocabulary.genes.index, solution.weights, effect, unit).assign(
+                contrast=name
+            )
             # Each kind of row has its own q, or doubtful calls in a type would ride on the sure ones in the bulk.
-            responses += [
-                _tables.contrast_table(name, rows, unit) for rows in (typed, whole[~whole["gene"].isin(genes)])
-            ]
+            responses.append(_tables.response_table(name, answer.posterior, genes, types, wanted, unit))
+            responses.append(whole[~whole["gene"].isin(genes)].assign(cell_type=_keys.UNASSIGNED))
             responders.append(_tables.responder_table(name, answer.verdicts, types))
-            bulk.append(_tables.contrast_table(name, whole, unit))
+            bulk.append(whole)
         return {
             "responses": _tables.stack(responses, _tables.RESPONSE_COLUMNS),
             "responders": _tables.stack(responders, _tables.RESPONDER_COLUMNS),
@@ -184,27 +185,6 @@ class Estimate:
         cpm, variance = solution.cpm * posterior.mean.exp(), solution.prior_variance + posterior.variance
         cohort = replace(self.problem.cohort, design=design)
         return solve_genes(cohort, replace(solution, cpm=cpm, prior_variance=variance), [effect])[1][0]
-
-    def _bulk_rows(self, study: Study, design: Design, effect: int) -> pd.DataFrame:
-        """Give every gene with reads its effect in the bulk as a whole: the same model, with one type."""
-        everything, modelled = replace(self.problem.everything, design=design), self.problem.modelled
-        has_reads = everything.cpm.any(1)
-        typical = strongest(everything.cpm.amin(1) * modelled + 1e-6 * modelled, _GENES_FOR_BULK_SCALE)
-        logs = everything.genes(typical).log
-        scale = (logs - logs.mean(1, keepdim=True)).median(0).values.exp()[:, None]
-        cohort = everything.genes(has_reads)
-        level = cohort.cpm.mean(1, keepdim=True)
-        whole = replace(
-            self.solution,
-            shares=scale,
-            cpm=level,
-            prior_variance=level * 0 + 1,
-            twins=torch.zeros(1),
-            unknown_moves=False,
-        )
-        (answer,) = solve_genes(cohort, whole, [effect])[1]
-        genes = study.vocabulary.genes.index[has_reads.numpy()]
-        return _tables.posterior_rows(answer.posterior, genes, [_keys.UNASSIGNED], has_reads[has_reads, None])
 
 
 def hidden_table(hidden: list[Hidden], samples: pd.Index, *, adjusted: bool) -> pd.DataFrame:

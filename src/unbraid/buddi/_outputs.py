@@ -112,12 +112,13 @@ class Outputs:
     ) -> pd.DataFrame:
         """Return `sample`, `cell_type`, `share`, and the 90% interval `lower` to `upper`.
 
-        The arguments are those of :meth:`get_proportions`.
+        The arguments are those of :meth:`get_proportions`. If no unknown cells were found, their bounds are NaN:
+        a small share may have gone unseen.
         """
         self._require_intervals()
         kind, shares = self._kind(of), self._shares(bulk)
         columns = {"share": kind, "lower": f"{kind}_lower", "upper": f"{kind}_upper"}
-        long = pd.DataFrame({name: shares[key].stack() for name, key in columns.items()})
+        long = pd.DataFrame({name: shares[key].stack(future_stack=True) for name, key in columns.items()})
         return long.rename_axis(["sample", "cell_type"]).reset_index()
 
     def get_fit(self, bulk: AnnData | None = None) -> pd.DataFrame:
@@ -146,10 +147,10 @@ class Outputs:
         return self._table("responses")
 
     def differential_bulk_expression(self) -> pd.DataFrame:
-        """Return each gene's change in the bulk as a whole: `contrast`, `gene`, `log2fc`, `lower`, `upper` and `q`.
+        """Return each gene's change in the bulk as a whole: `contrast`, `gene`, `log2fc`, `lower`, `upper`, `p`, `q`.
 
-        It mixes responses with changes of composition. Look here for a gene that moved for sure, but that
-        :meth:`differential_expression` cannot put in any one type.
+        This is a moderated t-test, which mixes responses with changes of composition. Look here for a gene that
+        moved for sure, but that :meth:`differential_expression` cannot put in any one type.
         """
         return self._table("bulk")
 

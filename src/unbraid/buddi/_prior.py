@@ -20,13 +20,10 @@ def candidate_patterns(profiles: Tensor) -> Patterns:
     """Return no change, then each effect in each type alone, and in pairs (the most alike first)."""
     n_types = profiles.shape[1]
     alone = torch.eye(n_types)
-    sets = [alone]
-    if n_types > 1:
-        first, second = torch.triu_indices(n_types, n_types, 1)
-        logs = profiles.log().T
-        pairs = torch.cdist(logs, logs)[first, second].argsort(stable=True)[:_MAX_PAIRS]
-        sets.append(alone[first[pairs]] + alone[second[pairs]])
-    types = torch.cat(sets)
+    first, second = torch.triu_indices(n_types, n_types, 1)
+    logs = profiles.log().T
+    pairs = torch.cdist(logs, logs)[first, second].argsort(stable=True)[:_MAX_PAIRS]
+    types = torch.cat([alone, alone[first[pairs]] + alone[second[pairs]]])
     return Patterns(
         torch.cat([torch.zeros(1, n_types), types.repeat_interleave(len(_EFFECTS), 0)]),
         torch.cat([torch.zeros(1), _EFFECTS.repeat(len(types))]),
@@ -95,8 +92,6 @@ def fit_shape(quadratic: Quadratic, traits: Tensor, df: float) -> Tensor:
     would mimic a response of one type, which the patterns describe better.
     """
     n_types = quadratic.score.shape[1]
-    if n_types == 1:
-        return torch.ones(1, 1)
     shape, log_weights = torch.zeros(2, n_types), torch.zeros(len(SCALES) + 1)
     tilt = Tilt(traits)
     null, variances = quadratic.null[:, None], SCALES[:, None].square()

@@ -196,7 +196,7 @@ class Response:
         # What is not on a moving component is a point mass at zero.
         moving = weights[..., None] * (variances > 0) * responds.minimum(self._traceable(genes, mean))[:, None]
         shared = slice(-len(SCALES), None)
-        for k, silent in enumerate(torch.eye(len(responds)) if len(responds) > 1 else ()):
+        for k, silent in enumerate(torch.eye(len(responds))):
             without = log_likelihood(evidence.quadratic.shared(prior.root * (1 - silent)[:, None]), best, self.df)
             moving[:, shared, k] *= (logs[:, shared] - without - torch.logit(torch.tensor(_SITS_OUT))).sigmoid()
         moving, top = moving.topk(min(_PER_GENE, moving.shape[1]), dim=1)

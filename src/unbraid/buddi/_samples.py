@@ -121,9 +121,9 @@ def describe(
     """
     sizes, types = with_unknown(tensor(vocabulary.cell_sizes)), [*vocabulary.cell_types, _keys.UNKNOWN]
 
-    def table(values: Tensor) -> pd.DataFrame:
+    def table(values: Tensor, absent: float = 0.0) -> pd.DataFrame:
         return pd.DataFrame(values.double().numpy(), samples.names, types[: values.shape[1]]).reindex(
-            columns=types, fill_value=0.0
+            columns=types, fill_value=absent
         )
 
     if level_covariance is None:
@@ -135,7 +135,7 @@ def describe(
         lower, upper = share_intervals(fit, level_covariance, size)
         tables |= {
             kind: table(to_proportions(fit.shares, size)),
-            f"{kind}_lower": table(lower),
-            f"{kind}_upper": table(upper),
+            f"{kind}_lower": table(lower, np.nan),
+            f"{kind}_upper": table(upper, np.nan),
         }
     return tables

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from torch import Tensor
 
 from unbraid.buddi._responses import Posterior
 from unbraid.buddi._verdicts import Verdicts
 
 RESPONSE_COLUMNS = ["contrast", "cell_type", "gene", "log2fc", "lower", "upper", "q"]
-BULK_COLUMNS = ["contrast", "gene", "log2fc", "lower", "upper", "q"]
+BULK_COLUMNS = ["contrast", "gene", "log2fc", "lower", "upper", "p", "q"]
 RESPONDER_COLUMNS = ["contrast", "cell_type", "responded", "group", "evidence", "p"]
 
 
@@ -25,25 +26,29 @@ def q_values(false_sign: np.ndarray) -> np.ndarray:
     return np.where(false_sign < 0.5, running[np.searchsorted(ordered, false_sign, side="right") - 1], false_sign)
 
 
-def posterior_rows(posterior: Posterior, genes: pd.Index, types: Sequence[str], wanted: Tensor) -> pd.DataFrame:
-    """Lay out the `wanted` pairs of a posterior (both genes by types), type by type, in log2 units."""
+def t_test_columns(change: Tensor, error: Tensor, df: float, unit: float) -> dict[str, np.ndarray]:
+    """Turn natural-log changes and their errors into `log2fc` per `unit`, its interval, `p` and `q` (by BH)."""
+    log2fc, doubt = (x.double().numpy() / math.log(2) / unit for x in (change, error))
+    p, margin = 2 * stats.t.sf(np.abs(log2fc / doubt), df), stats.t.isf(0.05, df) * doubt
+    bounds = {"lower": log2fc - margin, "upper": log2fc + margin}
+    return {"log2fc": log2fc, **bounds, "p": p, "q": stats.false_discovery_control(p)}
+
+
+def response_table(
+    name: str, posterior: Posterior, genes: pd.Index, types: Sequence[str], wanted: Tensor, unit: float
+) -> pd.DataFrame:
+    """Lay out the `wanted` pairs of a posterior (both genes by types), type by type, in log2 per `unit`."""
     type_numbers, gene_numbers = wanted.T.nonzero().T
     logs = {"log2fc": posterior.mean, "lower": posterior.lower, "upper": posterior.upper}
     return pd.DataFrame(
         {
+            "contrast": name,
             "cell_type": np.array(types, object)[type_numbers.numpy()],
             "gene": genes[gene_numbers.numpy()],
-            **{name: values[gene_numbers, type_numbers].numpy() / math.log(2) for name, values in logs.items()},
-            "false_sign": posterior.false_sign[gene_numbers, type_numbers].numpy(),
+            **{key: values[gene_numbers, type_numbers].numpy() / math.log(2) / unit for key, values in logs.items()},
+            "q": q_values(posterior.false_sign[gene_numbers, type_numbers].numpy()),
         }
     )
-
-
-def contrast_table(name: str, rows: pd.DataFrame, unit: float) -> pd.DataFrame:
-    """Give some rows of one contrast their q-values, and put a trend's effects per unit."""
-    table = rows.copy()
-    table[["log2fc", "lower", "upper"]] /= unit
-    return table.assign(contrast=name, q=q_values(table["false_sign"].to_numpy()))[RESPONSE_COLUMNS]
 
 
 def responder_table(name: str, verdicts: Verdicts, types: Sequence[str]) -> pd.DataFrame:

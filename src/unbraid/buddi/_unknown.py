@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unbraid.buddi._cohort import Cohort, Noise, strongest, tensor
+from unbraid.buddi._cohort import Cohort, Noise, regress, strongest, tensor
 
 PROFILE_VARIANCE = 1.0
 _FOLD = 5.0
@@ -87,7 +87,7 @@ def _moving_type(
     column = cohort.effects[:, effect].abs()
     controls = column <= column.quantile(0.25)
     free, direction = noise.contrast(effect, 1 + noise.load)
-    change, error = _regress(residuals @ free.T, direction)
+    change, error = regress(residuals @ free.T, direction)
     seen = cohort.cpm[:, controls].mean(1) > 10 * cohort.pseudocount
     movers = strongest((sign * change - 3 * error) * seen, _MOVERS)
     if movers.sum() < _MOVERS / 3 or controls.sum() < 3:
@@ -115,24 +115,17 @@ def _varying_type(
         return None
     within = noise.rotate(residuals, 1) @ basis
     loadings, _, factors = torch.linalg.svd(torch.nn.functional.normalize(within[candidates]), full_matrices=False)
-    slope, error = _regress(within, factors[0] * loadings[:, 0].sum().sign())
+    slope, error = regress(within, factors[0] * loadings[:, 0].sum().sign())
     markers = strongest((slope - 3 * error) * seen, _MOVERS)
     if markers.sum() < _MOVERS / 3:
         return None
     amount, surplus = (residuals[markers] - level[markers, None]).median(0).values, level[markers].median()
     for effect in range(cohort.effects.shape[1]):
         free, direction = noise.contrast(effect, 1 + noise.load)
-        change, doubt = _regress(amount[None] @ free.T, direction)
+        change, doubt = regress(amount[None] @ free.T, direction)
         if change > max(3 * float(doubt), _CLEAR_GROWTH) and surplus > _CLEAR_EXCESS:
             return markers, _odds(slope - error, slope[markers].median(), surplus)
     return None
-
-
-def _regress(data: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's slope along a direction, and its standard error."""
-    length = direction.square().sum()
-    slope = data @ direction / length
-    return slope, ((data - slope[:, None] * direction).square().sum(1) / (len(direction) - 1) / length).sqrt()
 
 
 def _odds(slope: Tensor, size: Tensor, surplus: Tensor) -> Tensor:
