@@ -22,13 +22,18 @@ def out_of_fold(path, method, seed):
         return model.cross_validate(N_FOLDS, **QUIET).groupby("donor")["predicted_age"].mean().to_dict()
     folds = donor_folds(model._study, N_FOLDS, np.random.default_rng(seed))
     age, features, predicted = cells.obs["age"].to_numpy(), log_normalised(cells), np.zeros(cells.n_obs)
+    donors = cells.obs["donor"].astype(str).to_numpy()
+    if method == "ridge-donors":  # Averaged before the fit, not after.
+        means = pd.DataFrame(np.column_stack([folds, age, features])).groupby(donors).mean()
+        donors, folds, age, features = means.index, means[0].to_numpy(), means[1].to_numpy(), means.to_numpy()[:, 2:]
+        predicted = np.zeros(len(means))
     for fold in range(N_FOLDS):
         train = folds != fold
         if method == "SCVI":
             features = peer(method, cells, train, seed, PEER_EPOCHS).get_latent_representation(cells)
         regression = Ridge(PENALTIES[method]) if method in PENALTIES else RidgeCV(np.logspace(0, 5, 11))
         predicted[~train] = regression.fit(features[train], age[train]).predict(features[~train])
-    return pd.Series(predicted).groupby(cells.obs["donor"].astype(str).to_numpy()).mean().to_dict()
+    return pd.Series(predicted).groupby(donors).mean().to_dict()
 
 
 def bootstrap(age, predictions):
@@ -61,7 +66,7 @@ def random_cells(data, method, seed):
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, ["ridge-cv", *PENALTIES, "unbraid", "paper", "SCVI"])
+    args = arguments(__doc__, ["ridge-cv", *PENALTIES, "ridge-donors", "unbraid", "paper", "SCVI"])
     for name in ("tms-age", "onek1k-age"):
         path = args.data / f"{name}.h5ad"
         age = ad.read_h5ad(path).obs.groupby("donor", observed=True)["age"].mean()

@@ -23,6 +23,11 @@ def test_each_space_holds_its_own_covariate(trained):
     assert probes["cell_type", "background"] > 0.95 > 0.55 > probes["cell_type", "target"]
 
 
+def test_training_donors_are_predicted_without_bias(trained):
+    donors = trained.predict_donors().query("split == 'train'")
+    assert np.polyfit(donors["predicted_age"], donors["age"], 1) == pytest.approx([1, 0], abs=1e-3)
+
+
 def test_the_logged_objective_is_the_sum_of_every_logged_term(trained):
     history = pd.concat(trained.history.values(), axis=1).astype(float)
     weights = {"reconstruction_loss": 1, "kl_target": 1, "kl_background": 1, "head_age": 1000, "head_cell_type": 100}
@@ -46,7 +51,7 @@ def test_early_stopping_ends_with_the_best_weights(cells, build):
 
     class Record(Callback):
         def on_validation_end(self, trainer, plan):
-            weights.append(plan.module.heads[0].weight.detach().clone())
+            weights.append(plan.module.decoder[0].weight.detach().clone())
 
     weights = []
     model = fit(
@@ -58,7 +63,7 @@ def test_early_stopping_ends_with_the_best_weights(cells, build):
     )
     objective = model.history["objective_validation"].to_numpy(float)
     assert objective.argmin() < len(objective) - 1 < 59
-    assert torch.equal(model.module.heads[0].weight, weights[objective.argmin()])
+    assert torch.equal(model.module.decoder[0].weight, weights[objective.argmin()])
 
 
 def test_a_second_call_trains_on(cells, build):

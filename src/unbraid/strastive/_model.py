@@ -18,6 +18,7 @@ from unbraid._core._checks import InputError, examples
 from unbraid._core._likelihoods import Likelihood
 from unbraid._core._training import fit
 from unbraid.strastive._attribution import attribute
+from unbraid.strastive._calibration import calibrate_heads
 from unbraid.strastive._confounding import find_confounders
 from unbraid.strastive._evaluation import Evaluation, Evaluator
 from unbraid.strastive._expression import latent_slopes
@@ -201,7 +202,9 @@ class StrastiveVI(Prediction):
             **{"check_val_every_n_epoch": 1, "limit_val_batches": len(data.validation)} | trainer_kwargs,
         )
         rows = self._training_sample()
-        self._slopes = latent_slopes(study, rows, self._encode(study.cells, rows)["target"])
+        latent = self._encode(study.cells, rows)["target"]
+        calibrate_heads(self.module, study, rows, latent)
+        self._slopes = latent_slopes(study, rows, latent)
 
     def _describe_run(self) -> dict[str, Any]:
         """Return all that decides the result of training, with the cells and their labels as one digest."""

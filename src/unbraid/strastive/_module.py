@@ -13,10 +13,11 @@ from unbraid.strastive._independence import squared_distances
 from unbraid.strastive._inputs import GeneLayer, Inputs, Normaliser
 
 SPACES: tuple[Space, Space] = ("target", "background")
+LEAK_FOR_NUMBERS = 0.7
 
 
-def _activation(n_hidden: int, dropout_rate: float = 0.0) -> list[nn.Module]:
-    return [nn.BatchNorm1d(n_hidden), nn.ReLU(), nn.Dropout(dropout_rate)]
+def _activation(n_hidden: int, dropout_rate: float = 0.0, leak: float = 0.0) -> list[nn.Module]:
+    return [nn.BatchNorm1d(n_hidden), nn.LeakyReLU(leak) if leak else nn.ReLU(), nn.Dropout(dropout_rate)]
 
 
 class GraphHead(nn.Module):
@@ -65,12 +66,15 @@ class StrastiveModule(BaseModuleClass):
         n_features = sum(block_sizes)
         n_latent = {"target": n_target_latent, "background": n_background_latent}
         self.covariates = covariates
+        # A cell says little about a number such as age, and a strongly nonlinear encoder memorises cells instead.
+        has_number = any(c.space == "target" and c.kind == "continuous" for c in covariates)
+        leak = {"target": LEAK_FOR_NUMBERS * has_number, "background": 0.0}
         self.normaliser = Normaliser(block_sizes)
         self.encoders = nn.ModuleDict(
             {
                 space: nn.Sequential(
                     GeneLayer(n_features, n_hidden, rate),
-                    *_activation(n_hidden, dropout_rate),
+                    *_activation(n_hidden, dropout_rate, leak[space]),
                     nn.Linear(n_hidden, 2 * n),
                 )
                 for (space, n), rate in zip(n_latent.items(), gene_dropout_rates, strict=True)
