@@ -61,7 +61,7 @@ def pose(study: Study) -> Problem:
     flags = [torch.from_numpy(flag[modelled]) for flag in (markers, usable, study.var["technical"].to_numpy())]
     return Problem(
         Cohort(tensor(cpm), vocabulary.pseudocount, study.design),
-        torch.from_numpy(modelled),
+        torch.tensor(modelled),
         Reference(
             tensor(profiles.cpm[modelled]), tensor(profiles.variance[modelled]), tensor(vocabulary.cell_sizes), *flags
         ),

@@ -76,8 +76,9 @@ def read_grid(path: Path, notes: Notes) -> Grid:
     rows = {line: row for line, row in rows.items() if any(row) and not row[0].startswith(("!", "```"))}
     if not rows:
         raise InputError(f"{path.name} holds no table: it is empty, or has metadata only. Export the table again.")
-    cells = pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
-    cells.columns = pd.RangeIndex(1, cells.shape[1] + 1)
+    width = max(map(len, rows.values()))
+    padded = [row if len(row) == width else [*row, *[None] * (width - len(row))] for row in rows.values()]
+    cells = pd.DataFrame(padded, list(rows), pd.RangeIndex(1, width + 1), dtype=object)
     return Grid(path, cells.loc[:, cells.to_numpy().astype(bool).any(axis=0)], separator not in ("\t", ";"))
 
 

@@ -76,7 +76,7 @@ def parse_numbers(
             where, text = first(differs)
             raise InputError(
                 f"{where}: {text!r} may have a decimal mark or a thousands separator, and no other value shows "
-                "which. Save the table as xlsx or without thousands separators, or pass `decimal='.'` or "
-                "`decimal=','` to the reader."
+                "which. Save the table as xlsx or without thousands separators, or name the mark with "
+                "`--decimal` (`decimal='.'` or `decimal=','` in Python)."
             )
     return values[codes]

@@ -11,6 +11,13 @@ from scipy import sparse
 from unbraid._core._checks import InputError
 
 
+class _WritableFrame(pd.DataFrame):
+    """Hotspot 1.1 writes into `frame.copy().values`, which is read-only from pandas 3 on."""
+
+    _constructor = property(type)
+    values = property(lambda self: self.to_numpy(copy=True))
+
+
 def gene_modules(
     adata: AnnData,
     *,
@@ -67,7 +74,7 @@ def gene_modules(
         best = scores.index[scores["FDR"] < 0.05][:n_genes]
         modules = pd.Series(dtype=float)
         if len(best) >= max(min_module_size, 2):
-            hotspot.compute_local_correlations(best)
+            hotspot.local_correlation_z = _WritableFrame(hotspot.compute_local_correlations(best))
             modules = hotspot.create_modules(min_gene_threshold=min_module_size)
     table = pd.DataFrame({"autocorrelation": scores["C"], "z": scores["Z"], "module": modules})
     table = table.reindex(np.arange(adata.n_vars).astype(str)).set_axis(adata.var_names.rename("gene"))
