@@ -109,6 +109,20 @@ def test_names_stay_text_and_a_loaded_model_reports(open_report, fit, tmp_path):
     assert f"{MARKUP}: {FORMULA}" in ElementTree.fromstring(base64.b64decode(volcano)).itertext()
 
 
+def test_a_trend_and_an_interaction_are_named_for_what_they_are(open_report, fit, tmp_path):
+    size = {"n_subjects": 12, "n_genes": 400, "n_cells": 400}
+    (bulk, reference), still = ub.simulate.cohort(**size), ub.simulate.cohort(respond=(), **size)[0]
+    bulk.X[:12], bulk.obs["outcome"] = still.X[:12], ["bad"] * 12 + ["good"] * 12
+    design = {"condition_key": "dose", "trend": True, "subject_key": "subject", "interaction_key": "outcome"}
+    page = open_report(ub.report.deconvolution(fit(bulk, reference, design=design), bulk, tmp_path / "report.html"))
+    assert page.locator("#answer h3").all_inner_texts() == [
+        "Per unit of dose, where outcome is bad",
+        "dose x good: how the response differs from that where outcome is bad",
+    ]
+    assert line(page, "Responded differently").startswith("Responded differently: Monocytes")
+    assert "as a log-linear trend, in interaction with outcome, with samples" in page.inner_text(".methods")
+
+
 def test_a_cut_table_says_so(model, bulk, tmp_path, monkeypatch):
     monkeypatch.setattr("unbraid.report._page.MAX_ROWS", 1000)
     text = ub.report.deconvolution(model, bulk, tmp_path / "report.html").read_text(encoding="utf-8")

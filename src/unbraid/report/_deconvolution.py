@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 
 from unbraid import pl, tl
-from unbraid._core._checks import InputError
+from unbraid._core._checks import InputError, require_column
 from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.report._page import Q, as_image, require_free, write_page
@@ -100,8 +100,9 @@ def _design(sheet: pd.DataFrame, key: str | None, subject_key: str | None, compa
     """Count the samples and subjects of each level."""
     if key is None:
         return {}
-    subjects = sheet.index if subject_key is None else sheet[subject_key]
-    rows = pd.DataFrame({"level": as_labels(sheet[key]), "subject": subjects, "compared": compared})
+    subjects = sheet.index if subject_key is None else require_column(sheet, subject_key, "`bulk.obs`")
+    labels = as_labels(require_column(sheet, key, "`bulk.obs`"))
+    rows = pd.DataFrame({"level": labels, "subject": subjects, "compared": compared})
     levels = rows.groupby("level").agg(
         samples=("subject", "size"), subjects=("subject", "nunique"), compared=("compared", "any")
     )
