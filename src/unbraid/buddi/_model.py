@@ -195,7 +195,7 @@ class BuDDI(Outputs, SafeSaving):
     @torch.no_grad()
     def _start_from(self, study: Study) -> None:
         """Fit the scaling to the training rows, and start the mixture decoder at the reference."""
-        module, selected = self.module, study.vocabulary.genes["selected"].to_numpy()
+        module, selected = self.module, study.vocabulary.genes["selected"].to_numpy(copy=True)
         cpm = per_million(study.expression[:, selected])
         training = cpm[~study.is_validation]
         if module.is_mixture:

@@ -88,7 +88,7 @@ def read_study(adata: AnnData, setup: dict[str, Any], *, with_condition: bool = 
     settings, expression = adata.uns[_keys.SETTINGS], dense(adata, setup["layer"])
     check_expression(expression, adata.obs_names, "combined data")
     technology = as_labels(require_column(adata.obs, setup["technology_key"], "`adata.obs`"))
-    is_bulk = (adata.obs[_keys.KIND] == _keys.BULK).to_numpy()
+    is_bulk = (adata.obs[_keys.KIND] == _keys.BULK).to_numpy(copy=True)
     if not 0 < is_bulk.sum() <= MAX_SAMPLES or is_bulk.all():
         raise InputError(
             f"BuDDI takes 1 to {MAX_SAMPLES} bulk samples beside their pseudobulks, not {is_bulk.sum()} "
