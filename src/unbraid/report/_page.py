@@ -57,6 +57,7 @@ def _formatted(column: pd.Series) -> pd.Series:
     else:
         largest = column[np.isfinite(column)].abs().max()
         decimals = max(0, 2 - int(np.floor(np.log10(largest)))) if largest > 0 else 0
+        decimals = next((fewer for fewer in range(decimals) if column.equals(column.round(fewer))), decimals)
         text = column.map(f"{{:z.{decimals}f}}".format)
     return text.astype(object).where(column.notna(), "")
 
