@@ -5,10 +5,12 @@ from copy import copy
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import unbraid as ub
+from unbraid.report._page import as_table
 
 MARKUP, FORMULA = "</script><i>Mono</i>", r"$\nope{$ & 对照"
 
@@ -121,6 +123,11 @@ def test_a_trend_and_an_interaction_are_named_for_what_they_are(open_report, fit
     ]
     assert line(page, "Responded differently").startswith("Responded differently: Monocytes")
     assert "as a log-linear trend, in interaction with outcome, with samples" in page.inner_text(".methods")
+
+
+def test_one_wide_interval_does_not_round_the_others_away():
+    frame = pd.DataFrame({"lower": [0.512, -0.25, -900, np.nan], "age": 3.0, "none": 0.0, "q": [0, 0.0499, 1, np.nan]})
+    assert as_table(frame).rows == ["0.512\t3\t0\t<1e-6", "-0.250\t3\t0\t0.0499", "-900.000\t3\t0\t1", "\t3\t0\t"]
 
 
 def test_a_cut_table_says_so(model, bulk, tmp_path, monkeypatch):

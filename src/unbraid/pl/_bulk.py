@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from unbraid import tl
 from unbraid._core._checks import InputError, examples, require_column
-from unbraid.pl._common import draw_matrix, literal_names, new_axes, palette, side_legend
+from unbraid.pl._common import color_bar, draw_matrix, legend_width, literal_names, new_axes, palette, side_legend
 
 _SMALLEST_Q = 1e-6
 _MAX_NAMED_SAMPLES = 60
@@ -30,7 +30,7 @@ def proportions(adata: AnnData, *, groupby: str | None = None, ax: Axes | None =
     longest = max((len(str(label)) for label in labels), default=0)
     width = min(10, 1.5 + 0.15 * len(table))
     upright = len(labels) < 2 or 0.085 * longest < np.diff(ticks).min() * width / (x[-1] + 1)
-    ax = ax or new_axes(width + 2.2 * (1 + table.shape[1] // 17), 3.5 + (0 if upright else 0.07 * longest))
+    ax = ax or new_axes(width + 0.7 + legend_width(table.columns), 3.5 + (0 if upright else 0.07 * longest))
     bottoms, colors = table.cumsum(axis=1) - table, [*palette(table.shape[1] - 1), "0.85"]
     drawn: list[object]
     if len(table) <= _MAX_NAMED_SAMPLES:
@@ -142,9 +142,7 @@ def response_heatmap(
     ax.set_title(table["contrast"].iloc[0], loc="left")
     if sure.notna().any(axis=None):
         ax.set_title(f"• q < {q:g}" if len(rows) else f"none at q < {q:g}", loc="right", fontsize="small")
-    bar = ax.figure.colorbar(mesh, ax=ax, label="log2 fold change", aspect=12, pad=0.01)
-    if bar.solids is not None:
-        bar.solids.set(rasterized=False, edgecolor="face")
+    color_bar(ax, mesh, label="log2 fold change", aspect=12, pad=0.01)
     return ax
 
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from scipy import sparse
 
 from unbraid._core._checks import InputError, require_column
-from unbraid.pl._common import literal_names, new_axes, palette, side_legend
+from unbraid.pl._common import color_bar, legend_width, literal_names, new_axes, palette, side_legend
 
 _MAX_HISTOGRAMS = 6
 
@@ -107,12 +107,11 @@ def _scatter(adata: AnnData, values: pd.Series, label: str, space: str, method: 
     # Shuffled, so that no group is drawn on top of the others.
     order = np.random.default_rng(0).permutation(adata.n_obs)
     x, y = _coordinates(adata, space, method)[order].T
-    ax = ax or new_axes(5.2, 3.8)
+    is_quantity = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
+    ax = ax or new_axes(3.8 + (0.7 if is_quantity else legend_width(values.dropna().unique())), 3.8)
     style: dict[str, Any] = {"s": np.clip(20_000 / len(x), 1, 20), "linewidths": 0, "rasterized": len(x) > 2000}
-    if pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values):
-        ax.figure.colorbar(
-            ax.scatter(x, y, c=values.to_numpy(float, na_value=np.nan)[order], **style), ax=ax, shrink=0.7
-        )
+    if is_quantity:
+        color_bar(ax, ax.scatter(x, y, c=values.to_numpy(float, na_value=np.nan)[order], **style), shrink=0.7)
     else:
         codes, levels = pd.factorize(values, sort=True)
         colors = np.array([*palette(len(levels)), (0.85, 0.85, 0.85, 1)])

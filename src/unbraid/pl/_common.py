@@ -1,7 +1,7 @@
 """What the plots share."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,6 +16,7 @@ from matplotlib.text import Text
 
 P = ParamSpec("P")
 Drawn = TypeVar("Drawn", Axes, np.ndarray)
+_LEGEND_ROWS = 16
 # Paul Tol's "muted" scheme.
 _COLOUR_BLIND_SAFE = ["#CC6677", "#332288", "#DDCC77", "#117733", "#88CCEE", "#882255", "#44AA99", "#999933", "#AA4499"]
 
@@ -53,11 +54,26 @@ def palette(n: int) -> list[Any]:
     return [colors[k % len(colors)] for k in range(n)]
 
 
+def legend_width(names: Collection[object]) -> float:
+    """Return about how many inches `side_legend` takes."""
+    return math.ceil(len(names) / _LEGEND_ROWS) * (0.6 + 0.07 * max((len(str(name)) for name in names), default=0))
+
+
 def side_legend(ax: Axes, handles: Iterable[Any], names: Iterable[object]) -> None:
-    """Put a legend to the right of the axes, in columns of up to 16 names."""
+    """Put a legend to the right of the axes."""
     labels = [str(name) for name in names]
-    style: dict[str, Any] = {"ncols": max(1, math.ceil(len(labels) / 16)), "frameon": False, "fontsize": "small"}
+    style: dict[str, Any] = {
+        "ncols": max(1, math.ceil(len(labels) / _LEGEND_ROWS)),
+        "frameon": False,
+        "fontsize": "small",
+    }
     ax.legend(list(handles), labels, loc="center left", bbox_to_anchor=(1, 0.5), **style)
+
+
+def color_bar(ax: Axes, drawn: Any, **options: Any) -> None:
+    """Add a colour bar that stays shapes in a vector file."""
+    if (solids := ax.figure.colorbar(drawn, ax=ax, **options).solids) is not None:
+        solids.set(rasterized=False, edgecolor="face")
 
 
 def draw_matrix(ax: Axes, table: pd.DataFrame, **style: Any) -> QuadMesh:

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch
 
 from unbraid._core._checks import InputError, examples, require_column
 from unbraid.pl._common import draw_matrix, literal_names, new_axes
@@ -78,8 +77,9 @@ def attributions(
     ax.axvline(0, color="black", linewidth=0.8)
     ax.set(xlabel="attribution", title=f"{top['contrast'].iloc[0]}, {cell_type}")
     ax.tick_params(axis="y", labelsize="small")
+    ax.locator_params(axis="x", nbins=4)
     if rows["q"].notna().any():
-        ax.legend(handles=[Patch(color="C0", label="q < 0.05 in donors")], frameon=False, fontsize="small")
+        ax.set_xlabel("attribution (blue: q < 0.05 in donors)")
     return ax
 
 

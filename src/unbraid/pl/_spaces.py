@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from sklearn.decomposition import PCA
 
 from unbraid._core._checks import InputError, require_column
-from unbraid.pl._common import draw_matrix, literal_names, new_axes, palette, side_legend
+from unbraid.pl._common import color_bar, draw_matrix, literal_names, new_axes, palette, side_legend
 from unbraid.tl._sources import latent_spaces as stored_spaces
 
 _MAX_LEGEND = 12
@@ -44,7 +44,7 @@ def latent_spaces(adata: AnnData, color: str | Sequence[str], *, ax: np.ndarray 
             panel.set(xticks=[], yticks=[])
         row[0].set_ylabel(key)
         if is_quantity:
-            row[-1].figure.colorbar(drawn, ax=row[-1])
+            color_bar(row[-1], drawn)
         elif len(levels) <= _MAX_LEGEND:
             side_legend(row[-1], [row[-1].scatter([], [], s=16, color=c) for c in colors[:-1]], levels)
     for panel, space in zip(axes[0], spaces, strict=True):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import platform
 import warnings
 from collections.abc import Iterable, Mapping
@@ -47,7 +48,7 @@ def as_table(frame: pd.DataFrame) -> Table:
 
 
 def _formatted(column: pd.Series) -> pd.Series:
-    """Give numbers the decimals that show the largest to three figures, and probabilities three figures each."""
+    """Give numbers the decimals that show a typical one to three figures, and probabilities three figures each."""
     if column.dtype.kind == "b":
         text = column.map({True: "yes", False: "no"})
     elif column.dtype.kind != "f":
@@ -55,8 +56,9 @@ def _formatted(column: pd.Series) -> pd.Series:
     elif column.name in ("p", "p_value", "q"):
         text = column.map("{:.3g}".format).mask(column < 1e-6, "<1e-6")
     else:
-        largest = column[np.isfinite(column)].abs().max()
-        decimals = max(0, 2 - int(np.floor(np.log10(largest)))) if largest > 0 else 0
+        sizes = column[np.isfinite(column) & (column != 0)].abs()
+        typical, largest = (2 - math.floor(math.log10(size)) for size in sizes.quantile([0.5, 1]).fillna(1))
+        decimals = max(0, min(typical, max(largest, 3)))
         decimals = next((fewer for fewer in range(decimals) if column.equals(column.round(fewer))), decimals)
         text = column.map(f"{{:z.{decimals}f}}".format)
     return text.astype(object).where(column.notna(), "")
