@@ -124,3 +124,13 @@ def test_spatial(run, tmp_path):
     cells.obs = cells.obs.assign(donor=cells.obs["sex"], region=pd.cut(cells.obs["age"], 3, labels=list("abc")))
     cells.write_h5ad(tmp_path / "sun-spatial.h5ad")
     assert run("spatial")["evaluation"].targets["neighbours"]["signal"]
+
+
+def test_disease(run, tmp_path):
+    cells = ub.simulate.atlas(**ATLAS | {"n_donors": 28, "cells_per_donor": 20})
+    cells.obs["condition"] = np.where(cells.obs["age"] > 50, "COVID-19", "healthy")
+    cells.write_h5ad(tmp_path / "liu-covid.h5ad")
+    write_hallmark(cells.var["age_effect"], tmp_path)
+    found = run("disease")
+    assert found["evaluation"].targets["condition"]["signal"]
+    assert (cells.var["age_effect"][found["rising"]] > 0).mean() > 0.8
