@@ -3,7 +3,7 @@
 import anndata as ad
 import numpy as np
 import pandas as pd
-from common import QUIET, arguments, cached, log_normalised, peer, report, ridge, strastive
+from common import QUIET, arguments, cached, log_normalised, peer, random_split, report, ridge, strastive
 from sklearn.linear_model import Ridge, RidgeCV
 
 import unbraid as ub
@@ -44,13 +44,11 @@ def bootstrap(age, predictions):
 
 
 def random_cells(data, method, seed):
-    """Split cells 64:16:20 as the paper does, so that every mouse is in the training set."""
     cells = ad.read_h5ad(data / "tms-age.h5ad")
-    rank = np.random.default_rng(seed).permutation(cells.n_obs) / cells.n_obs
-    cells.obs["part"] = np.select([rank < 0.64, rank < 0.8], ["train", "validation"], "test")
-    age, test = cells.obs["age"].to_numpy(), rank >= 0.8
+    cells.obs["part"] = part = random_split(cells.n_obs, seed)
+    age, test = cells.obs["age"].to_numpy(), part == "test"
     if method in PENALTIES:
-        predicted = ridge(cells, age, rank < 0.64, PENALTIES[method]).predict(log_normalised(cells))
+        predicted = ridge(cells, age, part == "train", PENALTIES[method]).predict(log_normalised(cells))
         return {"r": np.corrcoef(age[test], predicted[test])[0, 1]}
     model = strastive(cells, "age", seed, method, split_key="part")
     model.train(**QUIET)

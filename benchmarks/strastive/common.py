@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import scvi
+from lightning import Callback
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
 
 from unbraid import StrastiveVI
 
@@ -61,11 +65,53 @@ def ridge(cells, labels, train, alpha=1e4):
     return Ridge(alpha).fit(log_normalised(cells[train]), labels[train])
 
 
-def peer(method, cells, train, seed, epochs, batch_key=None, control=None):
+def probe(space, labels, test):
+    labels = np.asarray(labels, dtype=str)
+    train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:8000]
+    trees = HistGradientBoostingClassifier(max_iter=40, l2_regularization=1, early_stopping=False, random_state=0)
+    trees.fit(space[train], labels[train])
+    if len(trees.classes_) == 2:
+        return float(roc_auc_score(labels[test], trees.predict_proba(space[test])[:, 1]))
+    return float(trees.score(space[test], labels[test]))
+
+
+def probes(spaces, cells, test):
+    return {
+        f"{label} from {name}": probe(space, cells.obs[label], test)
+        for label in ("condition", "cell_type")
+        for name, space in zip(("target", "background"), spaces, strict=False)
+    }
+
+
+def random_split(n_cells, seed):
+    """Split cells 64:16:20 as the paper does, so that every donor is in the training set."""
+    rank = np.random.default_rng(seed).permutation(n_cells) / n_cells
+    return np.select([rank < 0.64, rank < 0.8], ["train", "validation"], "test")
+
+
+class Stopwatch(Callback):
+    """Counts the cells trained on after the first step, and their time, loading included."""
+
+    def __init__(self):
+        self.start, self.cells = None, 0
+
+    def on_train_batch_end(self, trainer, plan, outputs, batch, index):
+        now = np.array([time.process_time(), time.perf_counter()])
+        if self.start is None:
+            self.start = now
+            return
+        parts = [batch["background"], batch["target"]] if "target" in batch else [batch]
+        self.cells += sum(len(part["batch"]) for part in parts)
+        cpu, self.elapsed = now - self.start
+        self.rate = self.cells / cpu
+
+
+def peer(method, cells, train, seed, epochs, batch_key=None, control=None, **trainer):
     """Train SCVI or ContrastiveVI on the training cells, with our learning rate and share of KL warm-up."""
     scvi.settings.seed = seed
     subset = cells[train].copy()
     options = {"max_epochs": epochs, "plan_kwargs": {"lr": 4e-3, "n_epochs_kl_warmup": max(1, epochs // 5)}, **QUIET}
+    options |= trainer
     kind = scvi.model.SCVI if method == "SCVI" else scvi.external.ContrastiveVI
     kind.setup_anndata(subset, batch_key=batch_key)
     model = kind(subset)

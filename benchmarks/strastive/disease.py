@@ -9,21 +9,10 @@ from pathlib import Path
 
 import anndata as ad
 import numpy as np
-from common import QUIET, arguments, cached, log_normalised, peer, report, ridge, strastive
-from sklearn.ensemble import HistGradientBoostingClassifier
+from common import QUIET, arguments, cached, log_normalised, peer, probes, report, ridge, strastive
 from sklearn.metrics import roc_auc_score
 
 PEER_EPOCHS = 8
-
-
-def probe(space, labels, test):
-    labels = np.asarray(labels, dtype=str)
-    train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:8000]
-    trees = HistGradientBoostingClassifier(max_iter=40, l2_regularization=1, early_stopping=False, random_state=0)
-    trees.fit(space[train], labels[train])
-    if len(trees.classes_) == 2:
-        return float(roc_auc_score(labels[test], trees.predict_proba(space[test])[:, 1]))
-    return float(trees.score(space[test], labels[test]))
 
 
 def command(path, seed):
@@ -64,11 +53,7 @@ def run(path, method, seed):
         other = peer(method, cells, train, seed, PEER_EPOCHS, batch_key="batch", control="healthy")
         kinds = [{}] if method == "SCVI" else [{"representation_kind": kind} for kind in ("salient", "background")]
         spaces = [other.get_latent_representation(cells, **kind) for kind in kinds]
-    return figures | {
-        f"{label} from {name}": probe(space, cells.obs[label], test)
-        for label in ("condition", "cell_type")
-        for name, space in zip(("target", "background"), spaces, strict=False)
-    }
+    return figures | probes(spaces, cells, test)
 
 
 if __name__ == "__main__":
