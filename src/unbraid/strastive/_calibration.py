@@ -25,5 +25,6 @@ def calibrate_heads(module: StrastiveModule, study: Study, rows: np.ndarray, lat
             x, y = means.to_numpy(), means.index.get_level_values(1).to_numpy(float)
             if len(x) > 1 and x.std() > 0:
                 stretch = float(np.clip(np.cov(x, y)[0, 1] / x.var(ddof=1), 1, MAX_STRETCH))
-                head.weight.mul_(stretch)
-                head.bias.sub_(x.mean()).mul_(stretch).add_(y.mean())
+                weight, bias = head.parameters()
+                weight.mul_(stretch)
+                bias.sub_(x.mean()).mul_(stretch).add_(y.mean())
