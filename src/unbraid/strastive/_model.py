@@ -12,7 +12,6 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 import scvi
-from scvi.train._callbacks import LoudEarlyStopping
 
 from unbraid._core._checks import InputError, examples
 from unbraid._core._likelihoods import Likelihood
@@ -24,7 +23,7 @@ from unbraid.strastive._evaluation import Evaluation, Evaluator
 from unbraid.strastive._expression import latent_slopes
 from unbraid.strastive._gene_tests import gene_effects
 from unbraid.strastive._loader import DonorSplitter
-from unbraid.strastive._plan import MONITOR, OBJECTIVES, WARM_UP_SHARE, RestoreBest, StrastivePlan
+from unbraid.strastive._plan import OBJECTIVES, RestoreBest, StopAfterWarmUp, StrastivePlan
 from unbraid.strastive._prediction import Prediction
 from unbraid.strastive._setup import Data, read_setup
 from unbraid.strastive._split import donor_folds, split_cells
@@ -184,10 +183,7 @@ class StrastiveVI(Prediction):
         if early_stopping:
             if not data.validation:
                 raise InputError("Early stopping needs validation cells, and this split has none. Leave it off.")
-            # As a callback, because scvi-tools switches its own early stopping off under DDP.
-            warm_up = int(WARM_UP_SHARE * epochs)
-            stopping = LoudEarlyStopping(monitor=MONITOR, patience=early_stopping_patience, warmup_epochs=warm_up)
-            callbacks += [RestoreBest(), stopping]
+            callbacks += [RestoreBest(), StopAfterWarmUp(early_stopping_patience)]
         fit(
             self,
             StrastivePlan(self.module, self._objective, n_steps=epochs * len(data.train), lr=lr),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from scvi.train import TrainingPlan
 from torch import Tensor
 
@@ -118,6 +119,18 @@ class StrastivePlan(TrainingPlan):
         if steps := self._terms.pop(mode, None):
             for name, value in zip(self._term_names, torch.stack(steps).mean(dim=0), strict=True):
                 self.log(f"{name}_{mode}", value, prog_bar=name == "objective", sync_dist=self.use_sync_dist)
+
+
+class StopAfterWarmUp(EarlyStopping):
+    """Early stopping that ignores the KL warm-up. scvi-tools' own is off under DDP, and warms up anew on resuming."""
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(MONITOR, patience=patience, check_on_train_epoch_end=False)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Check the objective."""
+        if trainer.current_epoch >= int(WARM_UP_SHARE * (trainer.max_epochs or 0)):
+            super().on_validation_end(trainer, pl_module)
 
 
 class RestoreBest(Callback):
