@@ -71,7 +71,8 @@ class Noise:
         n_units = np.unique(design.subjects[np.unique(units, return_index=True)[1]], return_counts=True)[1]
         if n_units.max() > 1:
             blocks = np.split(root_weight, n_units.cumsum()[:-1])
-            rotation = sparse.block_diag([np.linalg.qr(block[:, None], "complete").Q.T for block in blocks]) @ rotation
+            bases = [sparse.coo_array(np.linalg.qr(block[:, None], "complete").Q.T) for block in blocks]
+            rotation = sparse.block_diag(bases) @ rotation
             load[n_units.cumsum() - n_units] = [block @ block for block in blocks]
         self._sparse = rotation.tocsr().astype(np.float32)
         self.rotation, self.load = tensor(rotation.toarray()), tensor(load)

@@ -386,7 +386,7 @@ def _forget_results(bulk: AnnData) -> None:
     if (earlier := bulk.uns.get("buddi")) is None:
         return
     groups = earlier["hidden"]["group"] if "hidden" in earlier else []
-    bulk.obs.drop(columns=["misfit", "poor_fit", *set(groups)], errors="ignore", inplace=True)
+    bulk.obs = bulk.obs.drop(columns=["misfit", "poor_fit", *set(groups)], errors="ignore")
     for key in ("proportions_lower", "proportions_upper", "X_perturbation"):
         bulk.obsm.pop(key, None)
     for contrast in earlier["responses"]["contrast"].unique() if "responses" in earlier else []:
