@@ -55,7 +55,6 @@ class StrastiveVI(Prediction):
         Dropout in the encoders' hidden layer.
     gene_dropout_rates
         The share of genes hidden from the target encoder, and from the background encoder, in each training step.
-        By default half, but a quarter for the target encoder unless all targets are classes.
     objective
         `"scaled"` weights the heads and the independence penalties so that they count beside the
         likelihood. `"paper"` is the paper's loss, with every weight 1.
@@ -88,7 +87,7 @@ class StrastiveVI(Prediction):
         n_target_latent: int = 10,
         n_background_latent: int = 10,
         dropout_rate: float = 0.1,
-        gene_dropout_rates: tuple[float, float] | None = None,
+        gene_dropout_rates: tuple[float, float] = (0.5, 0.5),
         objective: Literal["scaled", "paper"] = "scaled",
         loss_weights: Mapping[str, float] | None = None,
         seed: int | None = None,
@@ -98,20 +97,20 @@ class StrastiveVI(Prediction):
         require_choice("objective", objective, list(OBJECTIVES))
         for name in loss_weights or ():
             require_choice("Each key of loss_weights", name, ["target", "background", "hsic", "label_hsic"])
+        if not all(0 <= rate < 1 for rate in gene_dropout_rates):
+            raise InputError("Each of `gene_dropout_rates` must be at least 0 and below 1.")
         self.seed = (scvi.settings.seed or 0) if seed is None else seed
         weights: dict[str, Any] = dict(loss_weights or {})
         self._objective = replace(OBJECTIVES[objective], **weights)
         self._source, self._roles = read_setup(self.registry_["setup_args"])
         study = Study(adata, self._source, self._roles)
-        # Dropout shrinks predictions, which biases a number but leaves classes in their order.
-        only_classes = all(covariate.levels for covariate in study.covariates if covariate.space == "target")
         self._architecture: dict[str, Any] = {
             "gene_likelihood": gene_likelihood,
             "n_hidden": n_hidden,
             "n_target_latent": n_target_latent,
             "n_background_latent": n_background_latent,
             "dropout_rate": dropout_rate,
-            "gene_dropout_rates": gene_dropout_rates or (0.5 if only_classes else 0.25, 0.5),
+            "gene_dropout_rates": gene_dropout_rates,
         }
         self._study: Study | None = study
         self._roles = replace(self._roles, cell_type_key=study.cell_type_key)
