@@ -51,6 +51,7 @@ def test_a_model_of_format_1_opens_whole():
         np.log2(treated / control), responses["log2fc"][bulk.n_vars : 2 * bulk.n_vars], atol=2e-3
     )
     assert list(model.get_responders().query("responded == 'yes'")["cell_type"]) == ["Monocytes"]
+    assert len(model.differential_bulk_expression()) == bulk.n_vars
 
 
 def test_a_newer_format_is_refused(tmp_path):
