@@ -1,4 +1,4 @@
-"""Wall time and peak memory of `unbraid deconvolve` on real cohorts, with default settings (Linux)."""
+"""Wall time and peak memory of `unbraid deconvolve` on real cohorts, with default settings, and of a usage error (Linux)."""
 
 import argparse
 import os
@@ -8,8 +8,14 @@ import tempfile
 import time
 from pathlib import Path
 
+PROGRAM = Path(sys.executable).with_name("unbraid")
 COVID = ["--condition", "disease_state", "--control", "Healthy"]
-RUNS = [("finotello", "hao", []), ("finotello", "pbmc3k", []), ("arunachalam-covid", "pbmc3k", COVID)]
+RUNS = [
+    ("finotello-tpm", "hao", []),
+    ("finotello", "hao", []),
+    ("finotello", "pbmc3k", []),
+    ("arunachalam-covid", "pbmc3k", COVID),
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -17,18 +23,16 @@ if __name__ == "__main__":
     data = parser.parse_args().data
     for cohort, reference, design in RUNS:
         with tempfile.TemporaryDirectory() as out:
-            command = [
-                Path(sys.executable).with_name("unbraid"),
-                "deconvolve",
-                "--out",
-                out,
-                "--cell-type",
-                "cell_type",
-            ]
+            command = [PROGRAM, "deconvolve", "--out", out, "--cell-type", "cell_type"]
             command += ["--bulk", data / cohort / "expression.tsv.gz", "--samples", data / cohort / "samples.csv"]
             start = time.perf_counter()
             process = subprocess.Popen([*command, "--reference", data / f"{reference}.h5ad", *design])
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 sys.exit(f"{cohort} with {reference} failed.")
-            print(f"{cohort} with {reference}: {time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB")
+            wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+            print(f"{cohort} with {reference}: {wall:.0f} s, {cpu:.0f} s of CPU, {usage.ru_maxrss / 2**20:.2f} GiB")
+    for arguments in (["--help"], ["deconvolve"]):
+        start = time.perf_counter()
+        subprocess.run([PROGRAM, *arguments], capture_output=True)
+        print(f"unbraid {arguments[0]}: {time.perf_counter() - start:.2f} s")

@@ -10,6 +10,8 @@ from torch import Tensor
 from unbraid.buddi._design import Design
 
 PSEUDOCOUNT_READS = 5
+MOST_SAMPLES_TRUSTED = 200
+"""Errors of the shares and profiles do not average out. Beyond this they, not noise, would decide between types."""
 _MAX_PRIOR_DF = 50.0
 _MIN_STRATUM_DF = 1.2
 

@@ -6,15 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unbraid.buddi._cohort import Cohort, Noise, tensor
+from unbraid.buddi._cohort import MOST_SAMPLES_TRUSTED, Cohort, Noise, tensor
 from unbraid.buddi._gene_fit import FLAT_VARIANCE, SHARED_VARIANCE, GeneFit, linearise
 
 SCALES = torch.tensor([0.06, 0.12, 0.25, 0.5, 1.0, 2.0])
 """Standard deviations of the shared components, in natural-log units."""
 _SLACK_SD = 0.02
 _SPREAD_IN_PATTERN = 0.25
-_MOST_SAMPLES_TRUSTED = 200
-"""Errors of the shares and profiles do not average out. Beyond this they, not noise, would decide between types."""
 _CACHE_ELEMENTS = 200_000
 
 
@@ -54,7 +52,7 @@ class Evidence:
         self.column = cohort.effects[:, effect]
         # What the samples tell of this effect, as the size of a study with two equal groups.
         size = 4 * float(self.column.var(correction=0)) * len(noise.matrix)
-        self.weight = (fit.noise * max(1, size / _MOST_SAMPLES_TRUSTED)).rsqrt()
+        self.weight = (fit.noise * max(1, size / MOST_SAMPLES_TRUSTED)).rsqrt()
         residuals, parts = linearise(cohort, fit, shares)
         n_genes, n_types = fit.reference.shape
         slopes = parts * self.column[:, None]

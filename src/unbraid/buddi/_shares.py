@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unbraid.buddi._cohort import Cohort, Noise, tensor
+from unbraid.buddi._cohort import MOST_SAMPLES_TRUSTED, Cohort, Noise, tensor
 from unbraid.buddi._gene_fit import GeneFit
 from unbraid.buddi._optimise import minimise
 
@@ -63,7 +63,7 @@ def fit_shares(
     profile, mean_cpm = fit.profile, cohort.cpm.mean(1, keepdim=True)
     marker_log, anchor_log, anchor_reference = log[markers], log[anchors], fit.reference[anchors]
     n_samples, n_known = len(shares), len(problem.sizes)
-    log_shares = shares.log()
+    log_shares, trust = shares.log(), min(1, MOST_SAMPLES_TRUSTED / n_samples)
 
     def misfit(values: Tensor, mixture: Tensor, mean: Tensor) -> Tensor:
         return values - (mixture * (mean / mixture.mean(1, keepdim=True)) + pseudocount).log()
@@ -78,13 +78,13 @@ def fit_shares(
     def loss() -> Tensor:
         level, variation, unchanged = terms()
         value = _student(level.square(), level_scale)
-        value = value + _VARIATION_WEIGHT * _student(variation, variation_scale, n=n_samples - len(solve))
+        value = value + trust * _VARIATION_WEIGHT * _student(variation, variation_scale, n=n_samples - len(solve))
         value = value + _VARIATION_WEIGHT * _student((unchanged @ solve[1:].T).square(), shift_scale, df=2)
         value = value - 0.5 * log_shares[:, :n_known].log_softmax(1).sum() / n_samples
         if shares.shape[1] > n_known:  # Nothing else tells how much of the unknown there is.
             odds = log_shares[:, -1] - log_shares[:, :-1].logsumexp(1) - start_odds
-            value = value + 1e3 * odds.mean().square() + 0.1 * odds.square().sum()
-        return (value + _measurement_loss(log_shares.exp(), problem.sizes, problem.measured)) / 10
+            value = value + 1e3 * odds.mean().square() + 0.1 * trust * odds.square().sum()
+        return (value + trust * _measurement_loss(log_shares.exp(), problem.sizes, problem.measured)) / 10
 
     start_odds = log_shares[:, -1] - log_shares[:, :-1].logsumexp(1)
     for _ in range(2):
