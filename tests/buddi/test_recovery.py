@@ -137,3 +137,11 @@ def test_a_rehearsal_finds_a_large_response_and_misses_a_tiny_one(model):
     assert (large["responded"], large["other_types_named"]) == ("yes", 0)
     assert large["power"] > 0.5
     assert tiny["power"] == 0
+
+
+def test_one_gene_that_goes_silent_falls_in_every_type(fit):
+    bulk, reference = ub.simulate.cohort(respond=[], n_genes=800, n_cells=800, paired=False, seed=1)
+    gene = reference.to_df().groupby(reference.obs["cell_type"], observed=True).mean().min().idxmax()
+    bulk.X[bulk.obs["condition"] == "treated", bulk.var_names.get_loc(gene)] /= 30
+    found = fit(bulk, reference).differential_expression().set_index("gene").loc[gene, "log2fc"]
+    assert (found < -2).all()

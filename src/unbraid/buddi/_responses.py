@@ -115,8 +115,8 @@ class Response:
             return Components(likelihood, moves, moves & (size > math.log(2)))
 
         def shared_without(silent: Tensor) -> Components:
-            still = log_likelihood(quadratic.shared(root * ~silent[:, None]), best, self.df)
-            return components(still, ~silent.expand(len(SCALES), -1), SCALES[:, None] * root.norm(dim=1))
+            held = log_likelihood(quadratic.shared(root * ~silent[:, None]), best, self.df)
+            return components(held, ~silent.expand(len(SCALES), -1), SCALES[:, None] * root.norm(dim=1))
 
         nobody = torch.zeros(n_types, dtype=torch.bool)
         offered = components(
@@ -127,15 +127,18 @@ class Response:
         offered += shared_without(nobody)
         verdicts = decide(offered, shared_without, *self._rotation_test(genes), twins)
 
-        if verdicts.no.any():
-            root = root * ~verdicts.no[:, None]
+        named = verdicts.yes | _flags([k for group in verdicts.groups for k in group], n_types)
+        # If no type is named, none is held still: the few genes that change all the same, as Y genes do with sex,
+        # would otherwise be pinned on one type.
+        still = verdicts.no & (named.any() or not final)
+        if still.any():
+            root = root * ~still[:, None]
             logs[:, n_patterns:] = log_likelihood(quadratic.shared(root), best, self.df)
-            named = verdicts.yes | _flags([k for group in verdicts.groups for k in group], n_types)
-            cost = torch.where(verdicts.no, _COST_OF_SILENT_TYPE, _COST_OF_OPEN_TYPE * ~named)
+            cost = torch.where(still, _COST_OF_SILENT_TYPE, _COST_OF_OPEN_TYPE * ~named)
             logs[:, :n_patterns] -= patterns.types @ cost
         # Where few types respond, the shared components, being linearised, only blur the patterns.
         allowed = torch.ones(len(offered.moves), dtype=torch.bool)
-        allowed[n_patterns:] = verdicts.yes.sum() > 2 or not verdicts.no.any()
+        allowed[n_patterns:] = verdicts.yes.sum() > 2 or not still.any()
         # Each member of a group gets its turn at explaining the response, which widens all their intervals.
         silent = [nobody] + [_flags(group, n_types) & ~_flags([k], n_types) for group in verdicts.groups for k in group]
         start = offered.start(torch.stack(silent)) * allowed[:, None]
@@ -145,7 +148,7 @@ class Response:
 
         # Real responses are mostly shared, and patterns overfit them, so the likelihood cannot choose between the
         # two. Their posteriors are averaged instead: the more types are shown to be silent, the more patterns count.
-        n_no, n_yes = int(verdicts.no.sum()), int(verdicts.yes.sum())
+        n_no, n_yes = int(still.sum()), int(verdicts.yes.sum())
         part = min(1, max(final * _LEAST_PART_OF_PATTERNS, 2 * n_no / max(n_no + n_yes, 1)))
         views = [View(part, *fit_tilt(logs[:, kept], weights[kept] + 1e-20, traits))] if part else []
         if part < 1:
