@@ -1,4 +1,4 @@
-"""Wall time and peak memory of `unbraid deconvolve` on real cohorts, with default settings, and of a usage error (Linux)."""
+"""Time and peak memory of `unbraid deconvolve` on real cohorts, and the time of a usage error (Linux)."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The Python port of BayesPrism, with chains a fifth of its default length. It loops over genes: give it markers."""
+"""The Python port of BayesPrism, with very short chains. It loops over genes: give it markers."""
 
 import os
 import sys
@@ -20,5 +20,5 @@ prism = new_prism(
     bulk_names=Some(tuple(bulk.index)),
     outlier_cut=1.0,  # Its cut is a share of all reads, which markers alone would exceed.
 ).unwrap()
-fit = run_prism(prism, gibbs_control=Some(GibbsControl(chain_length=200, burn_in=100))).unwrap()
+fit = run_prism(prism, gibbs_control=Some(GibbsControl(chain_length=50, burn_in=40))).unwrap()
 get_fraction(fit).unwrap().write_csv("shares.tsv", separator="\t")
