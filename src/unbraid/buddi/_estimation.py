@@ -160,9 +160,11 @@ class Estimate:
         # The unknown is listed for the genes that are mostly its own.
         parts = torch.nn.functional.normalize(self.fit.profile * solution.shares.mean(0), p=1)
         wanted = (parts > 0.5) | (torch.arange(len(types)) < len(vocabulary.cell_types))
-        answers = self.answers + [self._named_answer(study, *pair) for pair in study.contrasts]
+        contrasts, answers = self.contrasts(study), list(self.answers)
+        for (_, design, effect), (_, baseline) in zip(contrasts[len(answers) :], study.contrasts, strict=True):
+            answers.append(self._named_answer(design, effect, vocabulary.coding.levels.index(baseline)))
         responses, responders, bulk, unit = [], [], [], vocabulary.coding.unit
-        for (name, design, effect), answer in zip(self.contrasts(study), answers, strict=True):
+        for (name, design, effect), answer in zip(contrasts, answers, strict=True):
             everything = replace(self.problem.everything, design=design)
             whole = compare_bulk(everything, vocabulary.genes.index, solution.weights, effect, unit).assign(
                 contrast=name
@@ -178,10 +180,9 @@ class Estimate:
             "bulk": _tables.stack(bulk, _tables.BULK_COLUMNS),
         }
 
-    def _named_answer(self, study: Study, level: str, baseline: str) -> Answer:
+    def _named_answer(self, design: Design, effect: int, baseline: int) -> Answer:
         """Compare two levels, starting from the baseline level's fitted profiles."""
-        _, design, effect = next(entry for entry in self.contrasts(study) if entry[0] == f"{level} vs {baseline}")
-        solution, posterior = self.solution, self.answers[study.vocabulary.coding.levels.index(baseline)].posterior
+        solution, posterior = self.solution, self.answers[baseline].posterior
         cpm, variance = solution.cpm * posterior.mean.exp(), solution.prior_variance + posterior.variance
         cohort = replace(self.problem.cohort, design=design)
         return solve_genes(cohort, replace(solution, cpm=cpm, prior_variance=variance), [effect])[1][0]

@@ -110,9 +110,11 @@ class Response:
         logs = log_likelihood(scores, best, self.df)
         top = logs.amax(1, keepdim=True)
 
+        def relative(log_likelihoods: Tensor) -> Tensor:
+            return (log_likelihoods - top).clamp(-40, 40).exp()
+
         def components(log_likelihoods: Tensor, moves: Tensor, size: Tensor) -> Components:
-            likelihood = (log_likelihoods - top).clamp(-40, 40).exp()
-            return Components(likelihood, moves, moves & (size > math.log(2)))
+            return Components(relative(log_likelihoods), moves, moves & (size > math.log(2)))
 
         def shared_without(silent: Tensor) -> Components:
             held = log_likelihood(quadratic.shared(root * ~silent[:, None]), best, self.df)
@@ -142,7 +144,7 @@ class Response:
         # Each member of a group gets its turn at explaining the response, which widens all their intervals.
         silent = [nobody] + [_flags(group, n_types) & ~_flags([k], n_types) for group in verdicts.groups for k in group]
         start = offered.start(torch.stack(silent)) * allowed[:, None]
-        weights = fit_weights((logs - top).clamp(-40, 40).exp(), start[:, (start > 0).sum(0) > 1])[0].mean(1)
+        weights = fit_weights(relative(logs), start[:, (start > 0).sum(0) > 1])[0].mean(1)
         kept = strongest(weights * (weights > 2e-5), _MAX_KEPT)
         kept[0] = kept[n_patterns:] = True
 
@@ -153,7 +155,7 @@ class Response:
         views = [View(part, *fit_tilt(logs[:, kept], weights[kept] + 1e-20, traits))] if part else []
         if part < 1:
             few = _flags([0, *range(n_patterns, len(kept))], len(kept))
-            weights = fit_weights((logs[:, few] - top).clamp(-40, 40).exp(), few[few, None].float())[0][:, 0]
+            weights = fit_weights(relative(logs[:, few]), few[few, None].float())[0][:, 0]
             log_weights = torch.full((int(kept.sum()),), -torch.inf)
             log_weights[few[kept]], tilt = fit_tilt(logs[:, few], weights + 1e-20, traits)
             views.append(View(1 - part, log_weights, tilt))
