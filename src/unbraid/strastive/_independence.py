@@ -1,12 +1,19 @@
 """Measures of dependence between the rows of two matrices, for use as penalties."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_TINY = 1e-12
+TINY = 1e-12
+WHITENING_FLOOR = 1e-3
+NORM_FLOOR = 1e-6
+
+
+def dependence(target: Tensor, background: Tensor, labels: list[Tensor], pairs: list[tuple[int, int]]) -> Tensor:
+    """Return the normalised HSIC of each pair: 0 is the whitened target, 1 the background, and 2 + k `labels[k]`."""
+    matrix = normalised_hsic(gaussian_kernel(whiten(target)), gaussian_kernel(background), *map(label_kernel, labels))
+    return torch.stack([matrix[pair] for pair in pairs])
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
@@ -22,7 +29,7 @@ def whiten(points: Tensor) -> Tensor:
     """
     centred = points - points.mean(dim=0)
     covariance = centred.T @ centred / len(points)
-    floor = (1e-3 * covariance.trace() + _TINY) * torch.eye(len(covariance), device=points.device)
+    floor = (WHITENING_FLOOR * covariance.trace() + TINY) * torch.eye(len(covariance), device=points.device)
     # The `_ex` form passes NaN on, so that divergence is reported by the training plan.
     factor = torch.linalg.cholesky_ex(covariance + floor).L
     return torch.linalg.solve_triangular(factor, centred.T, upper=False).T
@@ -33,7 +40,7 @@ def gaussian_kernel(points: Tensor) -> Tensor:
     centred = points - points.mean(dim=0)
     norms = centred.square().sum(dim=1, keepdim=True)
     # Everything but one product and the exponential is done on the narrow matrices.
-    left = torch.cat([centred, norms, torch.ones_like(norms)], dim=1) / (2 * norms.mean() + _TINY)
+    left = torch.cat([centred, norms, torch.ones_like(norms)], dim=1) / (2 * norms.mean() + TINY)
     return (left @ torch.cat([2 * centred, -torch.ones_like(norms), -norms], dim=1).T).exp_()
 
 
@@ -48,27 +55,14 @@ def normalised_hsic(*kernels: Tensor) -> Tensor:
 
     Kernels are U-centred, which removes the bias of small batches (Székely and Rizzo, 2014).
     """
-    products = _CentredProducts.apply(*kernels)
-    scale = (products.diagonal() + 1e-6).rsqrt()
+    stack, n = torch.stack(kernels), len(kernels[0])
+    off_diagonal = 1 - torch.eye(n, device=stack.device)
+    margins = (stack * off_diagonal).sum(dim=2, keepdim=True) / (n - 2)
+    margins = margins - margins.sum(dim=1, keepdim=True) / (2 * n - 2)
+    flat = ((stack - margins - margins.mT) * off_diagonal).flatten(1)
+    products = flat @ flat.T
+    scale = (products.diagonal() + NORM_FLOOR).rsqrt()
     return products * scale * scale[:, None]
-
-
-class _CentredProducts(torch.autograd.Function):
-    """Inner products of U-centred kernels. Centring is a projection, so the gradient need not go back through it."""
-
-    @staticmethod
-    def forward(ctx: Any, *kernels: Tensor) -> Tensor:
-        stack, n = torch.stack(kernels), len(kernels[0])
-        diagonals = stack.diagonal(dim1=1, dim2=2).zero_()
-        margin = stack.sum(dim=2, keepdim=True) / (n - 2)
-        margin -= margin.sum(dim=1, keepdim=True) / (2 * n - 2)
-        ctx.flat, ctx.n = stack.sub_(margin).sub_(margin.mT).flatten(1), n
-        diagonals.zero_()
-        return ctx.flat @ ctx.flat.T
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        return ((gradients[0] + gradients[0].T) @ ctx.flat).view(-1, ctx.n, ctx.n).unbind()
 
 
 def paper_hsic(a: Tensor, b: Tensor) -> Tensor:

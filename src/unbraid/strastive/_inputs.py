@@ -1,14 +1,16 @@
 """From counts to the encoders' first hidden layer, without making sparse counts dense where that is slower."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unbraid._core._kernels import add_masked_product
-from unbraid._core._likelihoods import as_csr, can_use_kernels
+from unbraid._core._compiled import Backward, WrittenOut, can_use_kernels
+from unbraid._core._sparse import SparseRows
+from unbraid.strastive import _input_kernels as kernels
 
 MAX_DEPTH = 1e4
 MAX_SPARSE_DENSITY = 0.4
@@ -17,29 +19,25 @@ N_MASKS = 16
 
 @dataclass
 class Inputs:
-    """Normalised expression, cells x features: a `baseline`, plus `values` at the non-zero counts.
+    """Normalised expression, cells x features: a `baseline`, plus an `excess` at the non-zero counts.
 
     The baseline is what a count of zero becomes. It has one row if that is the same for all cells.
     """
 
-    rows: Tensor
-    columns: Tensor
-    values: Tensor
+    excess: SparseRows
     baseline: Tensor
     library: Tensor
 
     @property
     def is_sparse(self) -> bool:
         """Whether products are faster on the non-zero counts alone."""
-        size = len(self.library) * self.baseline.shape[1]
-        return can_use_kernels(self.values) and len(self.baseline) == 1 and len(self.values) < MAX_SPARSE_DENSITY * size
+        values, size = self.excess.values, self.excess.n_rows * self.excess.n_columns
+        return can_use_kernels(values) and len(self.baseline) == 1 and len(values) < MAX_SPARSE_DENSITY * size
 
     @cached_property
     def dense(self) -> Tensor:
         """The whole matrix."""
-        dense = self.baseline.expand(len(self.library), -1).clone(memory_format=torch.contiguous_format)
-        dense.view(-1).scatter_add_(0, self.rows * dense.shape[1] + self.columns, self.values)
-        return dense
+        return self.excess.to_dense().add_(self.baseline)
 
 
 class Normaliser(nn.Module):
@@ -58,9 +56,9 @@ class Normaliser(nn.Module):
             self.register_buffer(name, torch.ones(len(block_sizes) if name == "depth" else sum(block_sizes)))
         self.register_buffer("modality", torch.repeat_interleave(torch.tensor(block_sizes)), persistent=False)
 
-    def fit(self, chunks: list[Tensor]) -> None:
+    def fit(self, chunks: list[SparseRows]) -> None:
         """Learn the scaling from sparse chunks of training cells."""
-        n_cells = sum(map(len, chunks))
+        n_cells = sum(chunk.n_rows for chunk in chunks)
         self.mean, self.scale = torch.zeros_like(self.mean), torch.ones_like(self.scale)
         libraries = torch.cat([self(chunk).library for chunk in chunks])
         self.depth = (
@@ -73,23 +71,44 @@ class Normaliser(nn.Module):
         # The floor keeps a gene seen in a handful of cells from being blown up to the size of a marker.
         self.scale = (variance + 0.3 * variance.mean() + 1e-8).sqrt()
 
-    def forward(self, counts: Tensor, present: Tensor | None = None) -> Inputs:
-        """Normalise coalesced sparse counts. Features not `present`, and a modality with no counts, sit at the mean."""
-        (rows, columns), x, n_modalities = counts.indices(), counts.values(), len(self.block_sizes)
-        slots = rows if n_modalities == 1 else rows * n_modalities + self.modality.index_select(0, columns)
-        # Entries are sorted, so each library is a difference of running totals.
-        ends = torch.searchsorted(slots, torch.arange(len(counts) * n_modalities + 1, device=x.device))
-        totals = torch.cat([x.new_zeros(1), x]).long().cumsum(dim=0)
-        library = totals[ends].diff().to(x.dtype).view(-1, n_modalities)
-        baseline = (-self.mean / self.scale)[None]
+    def forward(self, counts: SparseRows, present: Tensor | None = None) -> Inputs:
+        """Normalise counts. Features not `present`, and a modality with no counts, sit at the mean."""
+        x, n_modalities = counts.values, len(self.block_sizes)
+        library = x.new_zeros(counts.n_rows, n_modalities)
+        coverage, baseline = torch.ones_like(self.depth), (-self.mean / self.scale)[None]
         if present is not None:
-            library = library / torch.zeros_like(self.depth).scatter_add_(0, self.modality, self.share * present)
+            coverage = torch.zeros_like(self.depth).scatter_add_(0, self.modality, self.share * present)
             baseline = baseline * present
+        if can_use_kernels(x):
+            values = torch.empty_like(x)
+            kernels.normalise(*counts[:3], self.modality, coverage, self.depth, self.scale, library, values)
+        else:
+            slots = counts.rows() * n_modalities + self.modality.index_select(0, counts.columns)
+            library = library.view(-1).index_add_(0, slots, x).view_as(library) / coverage
+            factors = (self.depth / library.clamp(min=1)).view(-1)
+            values = (x * factors.index_select(0, slots)).log1p_().div_(self.scale.index_select(0, counts.columns))
         if n_modalities > 1:
             baseline = baseline * (library > 0).index_select(1, self.modality)
-        factors = (self.depth / library.clamp(min=1)).view(-1)
-        values = (x * factors.index_select(0, slots)).log1p_().div_(self.scale.index_select(0, columns))
-        return Inputs(rows, columns, values, baseline, library)
+        return Inputs(counts._replace(values=values), baseline, library)
+
+
+def dropout_mask(like: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
+    """Draw zeros at the `rate`, rounded down to 1/256, and scale the rest up. A random word makes eight draws."""
+    size, cut = math.prod(shape), int(256 * rate)
+    words = torch.empty(-(-size // 8), dtype=torch.int64, device=like.device).random_(-(2**63), None)
+    if not can_use_kernels(like):
+        return words.view(torch.uint8)[:size].view(shape).to(like.dtype).ge_(cut).mul_(256 / (256 - cut))
+    mask = np.empty(shape, np.float32)
+    kernels.keep_from(words.numpy().view(np.uint8), cut, mask.ravel())
+    return torch.from_numpy(mask)
+
+
+class Dropout(nn.Dropout):
+    """Dropout with cheaper random draws than torch's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Drop some units, in training. They are drawn unit by unit, as the compiled step lays them out."""
+        return input * dropout_mask(input, input.shape[::-1], self.p).T if self.training else input
 
 
 class GeneLayer(nn.Module):
@@ -109,37 +128,36 @@ class GeneLayer(nn.Module):
         """Multiply normalised expression by the weights. A plain matrix is never masked."""
         if isinstance(inputs, Tensor):
             return inputs @ self.weight
-        if not self.training:
-            masks, choice = torch.ones_like(inputs.baseline[:1]), inputs.rows.new_zeros(len(inputs.library))
-        else:
-            masks = self._masks()
-            choice = torch.randint(N_MASKS, (len(inputs.library),), device=masks.device)
+        if inputs.is_sparse:
+            return WrittenOut.apply(lambda: self.with_gradient(inputs), self.weight)
+        return self._masked(inputs) @ self.weight
+
+    def with_gradient(self, inputs: Inputs) -> tuple[Tensor, Backward]:
+        """Compute the product on the CPU outside autograd, with the way back to the weights."""
         if not inputs.is_sparse:
-            return masks.index_select(0, choice).mul_(inputs.dense) @ self.weight
-        return _SparseProduct.apply(self.weight, inputs, masks, choice)
+            masked = self._masked(inputs)
+            return masked @ self.weight, lambda upstream: [masked.T @ upstream]
+        masks, choice = self._masks(inputs)
+        entries, baselines = (*inputs.excess[:3], masks, choice), masks * inputs.baseline
+        product = (baselines @ self.weight).index_select(0, choice)
+        kernels.add_product(*entries, self.weight, product)
 
-    def _masks(self) -> Tensor:
-        """Draw zeros at the dropout rate, rounded to 1/256, and scale the rest up. A random word makes eight draws."""
-        words = torch.empty(N_MASKS * len(self.weight) // 8, dtype=torch.int64, device=self.weight.device)
-        draws, cut = words.random_(-(2**63), None).view(torch.uint8).view(N_MASKS, -1), int(256 * self.dropout_rate)
-        return draws.to(self.weight.dtype).ge_(cut).mul_(256 / (256 - cut))
+        def back(upstream: Tensor) -> list[Tensor]:
+            upstream = upstream.contiguous()
+            d_weight = baselines.T @ upstream.new_zeros(len(masks), upstream.shape[1]).index_add_(0, choice, upstream)
+            kernels.add_transposed_product(*entries, upstream, d_weight)
+            return [d_weight]
 
+        return product, back
 
-class _SparseProduct(torch.autograd.Function):
-    """(`inputs` * `masks[choice]`) @ `weight`, with a gradient for the weight alone."""
+    def _masks(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the masks, and each cell's choice among them."""
+        weight, n_cells = self.weight, inputs.excess.n_rows
+        if not self.training:
+            return torch.ones_like(inputs.baseline[:1]), inputs.excess.starts.new_zeros(n_cells)
+        masks = dropout_mask(weight, (N_MASKS, len(weight)), self.dropout_rate)
+        return masks, torch.randint(N_MASKS, (n_cells,), device=weight.device)
 
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, inputs: Inputs, masks: Tensor, choice: Tensor) -> Tensor:
-        ctx.entries = *as_csr(inputs.rows, inputs.columns, inputs.values, len(choice)), masks.numpy(), choice.numpy()
-        ctx.baselines, ctx.choice = masks * inputs.baseline, choice
-        product = (ctx.baselines @ weight).index_select(0, choice)
-        add_masked_product(*ctx.entries, weight.detach().numpy(), product.numpy(), False)
-        return product
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        upstream = gradients[0].contiguous()
-        by_baseline = upstream.new_zeros(len(ctx.baselines), upstream.shape[1]).index_add_(0, ctx.choice, upstream)
-        d_weight = ctx.baselines.T @ by_baseline
-        add_masked_product(*ctx.entries, d_weight.numpy(), upstream.numpy(), True)
-        return d_weight, None, None, None
+    def _masked(self, inputs: Inputs) -> Tensor:
+        masks, choice = self._masks(inputs)
+        return masks.index_select(0, choice).mul_(inputs.dense)

@@ -9,27 +9,18 @@ import pandas as pd
 import torch
 from lightning import LightningDataModule
 from scipy import sparse
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from unbraid._core._ranks import own_share, shared_rng
+from unbraid._core._sparse import SparseRows
 from unbraid.strastive._covariates import Covariate
+from unbraid.strastive._module import Batch
 from unbraid.strastive._study import Study
 
 MAX_WEIGHT = 5.0
 POOL_NONZEROS = 24_000_000
 BLOCKS_PER_POOL = 256
 MAX_VALIDATION_CELLS = 4096
-
-
-def to_tensor(counts: sparse.csr_matrix, start: int = 0, stop: int | None = None) -> Tensor:
-    """Wrap some rows of counts with sorted indices as a coalesced sparse tensor."""
-    bounds = counts.indptr[start : None if stop is None else stop + 1]
-    entries, shape = slice(bounds[0], bounds[-1]), (len(bounds) - 1, counts.shape[1])
-    indices = np.empty((2, bounds[-1] - bounds[0]), np.int64)
-    indices[0], indices[1] = np.repeat(np.arange(shape[0]), np.diff(bounds)), counts.indices[entries]
-    tensors = torch.from_numpy(indices), torch.from_numpy(counts.data[entries].copy())
-    return torch.sparse_coo_tensor(*tensors, shape, is_coalesced=True, check_invariants=False)
 
 
 def balancing_weights(targets: list[np.ndarray], backgrounds: list[np.ndarray], n_cells: int) -> np.ndarray:
@@ -79,14 +70,15 @@ class Batches:
         }
         self.weights = balancing_weights(strata["target"], strata["background"], len(rows))
         codes, batches = pd.factorize(study.batch, sort=True)
-        self.batch_codes, self.n_batch_levels = torch.from_numpy(codes[rows]), len(batches)
+        self.batch_codes, self.n_batch_levels = codes[rows], len(batches)
         self.graphs = {name: graph[rows][:, rows] for name, graph in study.graphs.items()}
         self.labels = [self._label(covariate)[rows] for covariate in study.covariates]
+        self.kept: sparse.csr_matrix | None = None
 
     def __len__(self) -> int:
         return self.n_batches
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         rng = shared_rng()
         yield from self.serve(own_share(self.draw(rng)), rng)
 
@@ -100,7 +92,7 @@ class Batches:
         points = (np.arange(n) + rng.random()) * edges[-1] / n
         return order[np.searchsorted(edges, points).clip(max=n - 1)]
 
-    def serve(self, drawn: np.ndarray, rng: np.random.Generator) -> Iterator[dict[str, Tensor]]:
+    def serve(self, drawn: np.ndarray, rng: np.random.Generator) -> Iterator[Batch]:
         """Cut drawn positions into pools, and each pool into minibatches."""
         bounds = np.arange(self.n_batches + 1) * len(drawn) // self.n_batches
         for members in np.array_split(np.arange(self.n_batches), self.n_pools):
@@ -112,7 +104,16 @@ class Batches:
             return self.study.design(covariate)
         return self.study.graph_groups(covariate).astype(np.float32)[:, None]
 
-    def _pool(self, positions: np.ndarray, cuts: np.ndarray, rng: np.random.Generator) -> Iterator[dict[str, Tensor]]:
+    def _read(self, positions: np.ndarray) -> tuple[sparse.csr_matrix, np.ndarray]:
+        """Return counts that hold the cells at `positions`, and the row of each. A single pool is read only once."""
+        if self.n_pools > 1:
+            unique, rows = np.unique(positions, return_inverse=True)
+            return self.study.cells.counts(self.rows[unique]), rows
+        if self.kept is None:
+            self.kept = self.study.cells.counts(self.rows)
+        return self.kept, positions
+
+    def _pool(self, positions: np.ndarray, cuts: np.ndarray, rng: np.random.Generator) -> Iterator[Batch]:
         cells, labels = {"counts": positions}, {}
         for i, (covariate, label) in enumerate(zip(self.study.covariates, self.labels, strict=True)):
             if covariate.kind == "graph":
@@ -120,13 +121,13 @@ class Batches:
                 labels[f"label_{i}"] = np.where((neighbours != positions)[:, None], label[neighbours], np.nan)
             else:
                 labels[f"label_{i}"] = label[positions]
-        counts = {name: self.study.cells.counts(self.rows[chosen]) for name, chosen in cells.items()}
+        counts = {name: self._read(chosen) for name, chosen in cells.items()}
         for start, stop in pairwise(cuts):
-            codes = self.batch_codes[positions[start:stop]]
+            one_hot = self.batch_codes[positions[start:stop], None] == np.arange(self.n_batch_levels)
             yield (
-                {name: to_tensor(matrix, start, stop) for name, matrix in counts.items()}
+                {name: SparseRows.of(matrix, rows[start:stop]) for name, (matrix, rows) in counts.items()}
                 | {name: torch.from_numpy(label[start:stop]) for name, label in labels.items()}
-                | {"batch": torch.nn.functional.one_hot(codes, self.n_batch_levels).float()}
+                | {"batch": torch.from_numpy(one_hot.astype(np.float32))}
             )
 
 
@@ -146,12 +147,16 @@ class DonorSplitter(LightningDataModule):
         super().__init__()
         train, validation = (np.flatnonzero(split == part) for part in ("train", "validation"))
         self.train = Batches(study, train, batch_size, balance=balance)
-        self.validation: list[dict[str, Tensor]] = []
+        self.validation: list[Batch] = []
         if len(validation) >= 4:
             rng, batches = np.random.default_rng(seed), Batches(study, validation, batch_size, balance=balance)
             self.validation = list(
                 islice(batches.serve(batches.draw(rng), rng), -(-MAX_VALIDATION_CELLS // batch_size))
             )
+
+    def teardown(self, stage: str) -> None:
+        """Let go of the counts: the model keeps its trainer, and with it these batches."""
+        self.train.kept = None
 
     def train_dataloader(self) -> Batches:
         """Return the training batches."""

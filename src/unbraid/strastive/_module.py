@@ -8,16 +8,14 @@ from torch import Tensor, nn
 from torch.distributions import Gamma
 
 from unbraid._core._likelihoods import CountDecoder, Likelihood
+from unbraid._core._sparse import SparseRows
 from unbraid.strastive._covariates import Covariate, Space
 from unbraid.strastive._independence import squared_distances
-from unbraid.strastive._inputs import GeneLayer, Inputs, Normaliser
+from unbraid.strastive._inputs import Dropout, GeneLayer, Inputs, Normaliser
 
+Batch = dict[str, Any]
 SPACES: tuple[Space, Space] = ("target", "background")
 LEAK_FOR_NUMBERS = 0.7
-
-
-def _activation(n_hidden: int, dropout_rate: float = 0.0, leak: float = 0.0) -> list[nn.Module]:
-    return [nn.BatchNorm1d(n_hidden), nn.LeakyReLU(leak) if leak else nn.ReLU(), nn.Dropout(dropout_rate)]
 
 
 class GraphHead(nn.Module):
@@ -74,7 +72,9 @@ class StrastiveModule(BaseModuleClass):
             {
                 space: nn.Sequential(
                     GeneLayer(n_features, n_hidden, rate),
-                    *_activation(n_hidden, dropout_rate, leak[space]),
+                    nn.BatchNorm1d(n_hidden),
+                    nn.LeakyReLU(leak[space]),
+                    Dropout(dropout_rate),
                     nn.Linear(n_hidden, 2 * n),
                 )
                 for (space, n), rate in zip(n_latent.items(), gene_dropout_rates, strict=True)
@@ -83,7 +83,9 @@ class StrastiveModule(BaseModuleClass):
         self.heads = nn.ModuleList(
             self._head(covariate, n_latent[covariate.space], n_hidden) for covariate in covariates
         )
-        self.decoder = nn.Sequential(nn.Linear(sum(n_latent.values()) + n_batches, n_hidden), *_activation(n_hidden))
+        self.decoder = nn.Sequential(
+            nn.Linear(sum(n_latent.values()) + n_batches, n_hidden), nn.BatchNorm1d(n_hidden), nn.ReLU()
+        )
         self.output = CountDecoder(n_hidden, block_sizes, gene_likelihood)
 
     @staticmethod
@@ -95,7 +97,7 @@ class StrastiveModule(BaseModuleClass):
         return nn.Sequential(nn.Linear(n_latent, n_hidden), nn.ReLU(), nn.Linear(n_hidden, covariate.width))
 
     @torch.no_grad()
-    def start_from(self, chunks: list[Tensor]) -> None:
+    def start_from(self, chunks: list[SparseRows]) -> None:
         """Fit the input's scaling to training cells, and start the decoder at their mean profile."""
         self.normaliser.fit(chunks)
         self.output.share_logits.bias.copy_(self.normaliser.share.log())
@@ -106,10 +108,10 @@ class StrastiveModule(BaseModuleClass):
         """Posterior means of normalised inputs."""
         return self.encoders[space](inputs).chunk(2, dim=1)[0]
 
-    def _get_inference_input(self, tensors: dict[str, Tensor], **kwargs: Any) -> dict[str, Tensor]:
+    def _get_inference_input(self, tensors: Batch, **kwargs: Any) -> Batch:
         return {"counts": tensors["counts"]}
 
-    def inference(self, counts: Tensor) -> dict[str, Tensor]:
+    def inference(self, counts: SparseRows) -> dict[str, Tensor]:
         """Encode sparse counts: a sample of each space, its mean and log variance, and the library sizes."""
         inputs = self.normaliser(counts)
         outputs = {"library": inputs.library}
@@ -120,7 +122,7 @@ class StrastiveModule(BaseModuleClass):
         return outputs
 
     def _get_generative_input(
-        self, tensors: dict[str, Tensor], inference_outputs: dict[str, Tensor], **kwargs: Any
+        self, tensors: Batch, inference_outputs: dict[str, Tensor], **kwargs: Any
     ) -> dict[str, Tensor]:
         return {key: inference_outputs[key] for key in (*SPACES, "library")} | {"batch": tensors["batch"]}
 
@@ -130,12 +132,15 @@ class StrastiveModule(BaseModuleClass):
 
     def loss(
         self,
-        tensors: dict[str, Tensor],
+        tensors: Batch,
         inference_outputs: dict[str, Tensor],
         generative_outputs: dict[str, Tensor],
         kl_weight: float = 1.0,
     ) -> LossOutput:
-        """Return the negative ELBO as `loss`, and each head's unweighted loss in `extra_metrics`."""
+        """Return the negative ELBO as `loss`, and each head's unweighted loss in `extra_metrics`.
+
+        The likelihood is summed over cells as it is computed, so each cell's `reconstruction_loss` is the batch's mean.
+        """
         reconstruction = -self.output.log_likelihood(tensors["counts"], **generative_outputs)
         kl = {}
         for space in SPACES:
@@ -145,10 +150,12 @@ class StrastiveModule(BaseModuleClass):
             f"head_{c.name}": self._head_loss(i, tensors, inference_outputs[c.space])
             for i, c in enumerate(self.covariates)
         }
-        loss = (reconstruction + kl_weight * sum(kl.values())).mean()
-        return LossOutput(loss=loss, reconstruction_loss=reconstruction, kl_local=kl, extra_metrics=heads)
+        loss, n_cells = reconstruction + kl_weight * torch.stack(list(kl.values())).sum(dim=0).mean(), len(mean)
+        return LossOutput(
+            loss=loss, reconstruction_loss=reconstruction.expand(n_cells), kl_local=kl, extra_metrics=heads
+        )
 
-    def _head_loss(self, i: int, tensors: dict[str, Tensor], latent: Tensor) -> Tensor:
+    def _head_loss(self, i: int, tensors: Batch, latent: Tensor) -> Tensor:
         covariate, head = self.covariates[i], self.heads[i]
         # Select before computing: a NaN masked afterwards still reaches the gradient.
         (known,) = (~tensors[f"label_{i}"][:, 0].isnan()).nonzero(as_tuple=True)
@@ -161,7 +168,7 @@ class StrastiveModule(BaseModuleClass):
         return errors.sum() / max(len(label), 1)
 
     @torch.no_grad()
-    def sample(self, tensors: dict[str, Tensor]) -> Tensor:
+    def sample(self, tensors: Batch) -> Tensor:
         """Draw counts from the posterior predictive distribution, cells x features."""
         log_mean, dropout_logits = self.output(**self.forward(tensors, compute_loss=False)[1])
         rate = log_mean.exp()

@@ -1,5 +1,6 @@
 """The training objective: the ELBO, the heads, and the dHSIC penalties."""
 
+import math
 from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,13 +12,16 @@ from lightning.pytorch.callbacks import EarlyStopping
 from scvi.train import TrainingPlan
 from torch import Tensor
 
-from unbraid._core._ranks import gather_rows
-from unbraid.strastive._independence import gaussian_kernel, label_kernel, normalised_hsic, paper_hsic, whiten
-from unbraid.strastive._module import SPACES, StrastiveModule
+from unbraid._core._compiled import can_use_kernels
+from unbraid._core._ranks import gather_rows, world_size
+from unbraid.strastive._independence import dependence, paper_hsic
+from unbraid.strastive._module import SPACES, Batch, StrastiveModule
+from unbraid.strastive._step import MAX_CELLS, CompiledStep
 
 MONITOR = "objective_validation"
 WARM_UP_SHARE = 0.2
 COOL_DOWN_SHARE = 0.4
+_ELBO_TERMS = ("reconstruction_loss", *(f"kl_{space}" for space in SPACES))
 
 
 @dataclass(frozen=True)
@@ -49,29 +53,46 @@ class StrastivePlan(TrainingPlan):
         super().__init__(module, lr=lr, n_epochs_kl_warmup=None, n_steps_kl_warmup=max(1, int(WARM_UP_SHARE * n_steps)))
         self.objective, self.n_steps = objective, n_steps
         self._terms: dict[str, list[Tensor]] = defaultdict(list)
-        self._term_names: list[str] = []
+        self._labelled = [i for i, c in enumerate(module.covariates) if c.kind != "graph" and not objective.paper]
+        self._pairs, self._weights = [(0, 1)], {"hsic": objective.hsic}
+        for k, covariate in enumerate((module.covariates[i] for i in self._labelled), start=2):
+            self._pairs.append((1 if covariate.space == "target" else 0, k))
+            self._weights[f"hsic_{covariate.name}"] = objective.label_hsic
+        for covariate in module.covariates:
+            unit = covariate.scale**2 if objective.paper else 1
+            self._weights[f"head_{covariate.name}"] = getattr(objective, covariate.space) * unit
+        self._compiled: CompiledStep | None = None
+        if len(self._labelled) == len(module.covariates):
+            self._compiled = CompiledStep(module, self._pairs, list(self._weights.values()))
 
-    def configure_optimizers(self) -> dict[str, Any]:
-        """Return Adam and its schedule."""
-        adam = torch.optim.Adam(self.module.parameters(), lr=self.lr, fused=self.device.type in ("cpu", "cuda"))
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            adam, lambda step: min(1, (1 - step / self.n_steps) / COOL_DOWN_SHARE)
-        )
-        return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Return Adam. `training_step` sets its rate, for less time than a scheduler takes."""
+        return torch.optim.Adam(self.module.parameters(), lr=self.lr, fused=self.device.type in ("cpu", "cuda"))
 
-    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        """Drop the gradients, without the profiling that takes most of `zero_grad`'s time."""
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = None
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss of a batch."""
-        loss = self._step(batch, self.kl_weight, "train")
-        if not loss.isfinite():
+        cool_down = min(1, (1 - self.global_step / self.n_steps) / COOL_DOWN_SHARE)
+        self.trainer.optimizers[0].param_groups[0]["lr"] = self.lr * cool_down
+        example, step = batch["batch"], self._step
+        if self._compiled and can_use_kernels(example) and len(example) * world_size() <= MAX_CELLS:
+            step = self._compiled
+        loss, terms = step(batch, float(self.kl_weight))
+        self._terms["train"].append(terms)
+        if not math.isfinite(loss.item()):
             raise FloatingPointError(
                 f"The loss became {loss.item()} in epoch {self.current_epoch + 1}. Build a new model and train it "
                 "with a lower `lr`, and look for cells with extreme counts."
             )
         return loss
 
-    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Record the terms of a batch."""
-        self._step(batch, 1.0, "validation")
+        self._terms["validation"].append(self._step(batch, 1.0)[1])
 
     def on_train_epoch_end(self) -> None:
         """Log the epoch's training terms."""
@@ -81,43 +102,30 @@ class StrastivePlan(TrainingPlan):
         """Log the epoch's validation terms."""
         self._log_terms("validation")
 
-    def _step(self, batch: dict[str, Tensor], kl_weight: Tensor | float, mode: str) -> Tensor:
+    def _step(self, batch: Batch, kl_weight: float) -> tuple[Tensor, Tensor]:
+        """Return the loss, and its unweighted terms: those of the ELBO, and then those of `_weights`."""
         latents, _, output = self.forward(batch, loss_kwargs={"kl_weight": kl_weight})
-        penalties = self._dependence(batch, latents)
-        for covariate in self.module.covariates:
-            unit = covariate.scale**2 if self.objective.paper else 1
-            weight = getattr(self.objective, covariate.space) * unit
-            penalties[f"head_{covariate.name}"] = weight, output.extra_metrics[f"head_{covariate.name}"]
-        penalty = sum(weight * value for weight, value in penalties.values())
-        with torch.no_grad():
-            terms = {name: value.mean() for name, value in (output.reconstruction_loss | output.kl_local).items()}
-            terms["elbo"] = torch.stack(list(terms.values())).sum()
-            terms |= {"objective": terms["elbo"] + penalty} | {name: value for name, (_, value) in penalties.items()}
-            self._term_names = list(terms)
-            self._terms[mode].append(torch.stack(list(terms.values())))
-        return output.loss + penalty
+        penalties = torch.hstack([self._dependence(batch, latents), *output.extra_metrics.values()])
+        elbo_terms = torch.stack([*output.reconstruction_loss.values(), *output.kl_local.values()]).mean(dim=1)
+        loss = output.loss + (penalties * elbo_terms.new_tensor(list(self._weights.values()))).sum()
+        return loss, torch.cat([elbo_terms, penalties]).detach()
 
-    def _dependence(self, batch: dict[str, Tensor], latents: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
-        """Return the weight and value of each dHSIC term, over the cells of every process."""
+    def _dependence(self, batch: Batch, latents: dict[str, Tensor]) -> Tensor:
+        """Return the dHSIC terms, over the cells of every process."""
         # In validation, every process has the whole minibatch already.
         whole = gather_rows if self.module.training else torch.as_tensor
         if self.objective.paper:
-            return {"hsic": (self.objective.hsic, paper_hsic(*(whole(latents[space]) for space in SPACES)))}
-        labelled = {i: c for i, c in enumerate(self.module.covariates) if c.kind != "graph"}
-        with_target, with_background = normalised_hsic(
-            gaussian_kernel(whiten(whole(latents["target_mean"]))),
-            gaussian_kernel(whole(latents["background_mean"])),
-            *(label_kernel(whole(batch[f"label_{i}"])) for i in labelled),
-        )[:2]
-        terms = {"hsic": (self.objective.hsic, with_target[1])}
-        for k, covariate in enumerate(labelled.values(), start=2):
-            with_other_space = with_background if covariate.space == "target" else with_target
-            terms[f"hsic_{covariate.name}"] = self.objective.label_hsic, with_other_space[k]
-        return terms
+            return paper_hsic(*(whole(latents[space]) for space in SPACES))
+        target, background = (whole(latents[f"{space}_mean"]) for space in SPACES)
+        return dependence(target, background, [whole(batch[f"label_{i}"]) for i in self._labelled], self._pairs)
 
     def _log_terms(self, mode: str) -> None:
         if steps := self._terms.pop(mode, None):
-            for name, value in zip(self._term_names, torch.stack(steps).mean(dim=0), strict=True):
+            weights = self._weights
+            terms = dict(zip([*_ELBO_TERMS, *weights], torch.stack(steps).mean(dim=0), strict=True))
+            elbo = sum(terms[name] for name in _ELBO_TERMS)
+            terms |= {"elbo": elbo, "objective": elbo + sum(weight * terms[name] for name, weight in weights.items())}
+            for name, value in terms.items():
                 self.log(f"{name}_{mode}", value, prog_bar=name == "objective", sync_dist=self.use_sync_dist)
 
 

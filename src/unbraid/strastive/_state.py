@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 
 from unbraid._core._checks import InputError, examples
+from unbraid._core._sparse import SparseRows
 from unbraid._core._training import seeded
 from unbraid.strastive._cells import Cells, Source
 from unbraid.strastive._covariates import Covariate, as_text
 from unbraid.strastive._donors import prediction_table
 from unbraid.strastive._inputs import Inputs
-from unbraid.strastive._loader import to_tensor
 from unbraid.strastive._module import SPACES, StrastiveModule
 from unbraid.strastive._plan import Objective
 from unbraid.strastive._setup import Data, Setup
@@ -84,7 +84,7 @@ class State(Setup):
         self.is_trained_, self.history_ = False, None
         self._trained_batches = sorted(study.batch.iloc[self.train_indices_].unique())
         self._build(study.standardised_on(self.train_indices_))
-        self.module.start_from([to_tensor(counts) for _, counts in study.cells.chunks(self._training_sample())])
+        self.module.start_from([SparseRows.of(counts) for _, counts in study.cells.chunks(self._training_sample())])
 
     def _training_sample(self) -> np.ndarray:
         return np.sort(self._rng().permutation(self.train_indices_)[:_SAMPLE_SIZE])
@@ -117,7 +117,7 @@ class State(Setup):
         device = self.module.device
         present = None if cells.present.all() else torch.from_numpy(cells.present).to(device)
         for _, counts in cells.chunks(chosen_rows(cells, indices)):
-            yield self.module.normaliser(to_tensor(counts).to(device), present)
+            yield self.module.normaliser(SparseRows.of(counts).to(device), present)
 
     def _own_inputs(self, rows: np.ndarray) -> np.ndarray:
         return np.vstack([chunk.dense.cpu().numpy() for chunk in self._inputs(self._own_study().cells, rows)])

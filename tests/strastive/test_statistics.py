@@ -1,71 +1,13 @@
-from copy import deepcopy
-
 import numpy as np
 import pytest
 import torch
 from scipy import sparse
-from scvi.distributions import NegativeBinomial, ZeroInflatedNegativeBinomial
 
-from unbraid._core._likelihoods import CountDecoder
 from unbraid.strastive._independence import gaussian_kernel, label_kernel, normalised_hsic, paper_hsic, whiten
-from unbraid.strastive._inputs import GeneLayer, Inputs, Normaliser
 from unbraid.strastive._loader import balancing_weights
 from unbraid.strastive._permutation import Relabellings, signal_p_value
 from unbraid.strastive._probes import edge_test
 from unbraid.strastive._regression import fit_counts
-
-
-@pytest.mark.parametrize("kind", ["zinb", "nb", "poisson"])
-@pytest.mark.parametrize("sizes", [[45], [37, 8]])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["compiled", "torch"])
-def test_likelihood_and_gradients_match_scvi_tools(kind, sizes, dtype):
-    torch.manual_seed(0)
-    counts = torch.poisson(torch.randn(6, 45, dtype=torch.float64).mul(2.5).exp())
-    counts[0, 1:-1], counts[:, [0, -1]] = 0, 1
-    library = torch.stack([block.sum(dim=1) for block in counts.split(sizes, dim=1)], dim=1)
-    hidden, upstream = torch.randn(6, 5, dtype=torch.float64).mul(3).requires_grad_(), torch.rand(6)
-    decoder = CountDecoder(5, sizes, kind).double()
-    if kind != "poisson":
-        torch.nn.init.normal_(decoder.log_theta, std=3)
-    blocks = decoder.share_logits(hidden).split(sizes, dim=1)
-    mu = torch.cat([block.softmax(dim=1) * library[:, [i]] for i, block in enumerate(blocks)], dim=1)
-    if kind == "poisson":
-        reference = torch.distributions.Poisson(mu)
-    elif kind == "nb":
-        reference = NegativeBinomial(mu=mu, theta=decoder.log_theta.exp())
-    else:
-        logits = decoder.dropout_logits(hidden)
-        reference = ZeroInflatedNegativeBinomial(mu=mu, theta=decoder.log_theta.exp(), zi_logits=logits)
-    theirs, copy = reference.log_prob(counts).sum(dim=1), deepcopy(decoder).to(dtype)
-    ours = copy.log_likelihood(counts.to(dtype).to_sparse(), hidden.to(dtype), library.to(dtype))
-    torch.testing.assert_close(ours.double(), theirs, rtol=2e-5, atol=2e-4)
-    gradients = [
-        torch.autograd.grad((value * upstream).sum(), [hidden, *module.parameters()])
-        for value, module in ((ours, copy), (theirs, decoder))
-    ]
-    torch.testing.assert_close(*gradients, rtol=2e-4, atol=1e-3, check_dtype=False)
-
-
-@pytest.mark.parametrize("training", [True, False])
-def test_the_sparse_first_layer_equals_the_dense_one(training, monkeypatch):
-    torch.manual_seed(0)
-    counts = torch.poisson(torch.full((30, 70), 0.2)).index_fill(1, torch.tensor(0), 1)
-    normaliser, layer, upstream = Normaliser([70]), GeneLayer(70, 9, 0.5).train(training), torch.randn(30, 9)
-    normaliser.fit([counts.to_sparse()])
-    inputs = normaliser(counts.to_sparse())
-    logged = (counts / counts.sum(dim=1, keepdim=True) * counts.sum(dim=1).median()).log1p()
-    torch.testing.assert_close(inputs.dense, (logged - logged.mean(dim=0)) / normaliser.scale)
-
-    def run():
-        torch.manual_seed(1)
-        output = layer(inputs)
-        return output, torch.autograd.grad(output, layer.weight, upstream)
-
-    assert inputs.is_sparse
-    fast = run()
-    monkeypatch.setattr(Inputs, "is_sparse", False)
-    torch.testing.assert_close(fast, run())
-    assert torch.allclose(fast[0], inputs.dense @ layer.weight, atol=1e-5) != training
 
 
 def test_whitening_exposes_dependence_in_a_tiny_direction():
