@@ -17,21 +17,28 @@ RUNS = [
     ("arunachalam-covid", "pbmc3k", COVID),
 ]
 
+
+def deconvolve(data, cohort, reference, design=()):
+    """Run the command, print its cost, and return its seconds."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [PROGRAM, "deconvolve", "--out", out, "--cell-type", "cell_type"]
+        command += ["--bulk", data / cohort / "expression.tsv.gz", "--samples", data / cohort / "samples.csv"]
+        start = time.perf_counter()
+        process = subprocess.Popen([*command, "--reference", data / f"{reference}.h5ad", *design])
+        _, status, usage = os.wait4(process.pid, 0)
+        wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    if status:
+        sys.exit(f"{cohort} with {reference} failed.")
+    print(f"{cohort} with {reference}: {wall:.0f} s, {cpu:.0f} s of CPU, {usage.ru_maxrss / 2**20:.2f} GiB", flush=True)
+    return wall
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets")
     data = parser.parse_args().data
-    for cohort, reference, design in RUNS:
-        with tempfile.TemporaryDirectory() as out:
-            command = [PROGRAM, "deconvolve", "--out", out, "--cell-type", "cell_type"]
-            command += ["--bulk", data / cohort / "expression.tsv.gz", "--samples", data / cohort / "samples.csv"]
-            start = time.perf_counter()
-            process = subprocess.Popen([*command, "--reference", data / f"{reference}.h5ad", *design])
-            _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                sys.exit(f"{cohort} with {reference} failed.")
-            wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-            print(f"{cohort} with {reference}: {wall:.0f} s, {cpu:.0f} s of CPU, {usage.ru_maxrss / 2**20:.2f} GiB")
+    for run in RUNS:
+        deconvolve(data, *run)
     for arguments in (["--help"], ["deconvolve"]):
         start = time.perf_counter()
         subprocess.run([PROGRAM, *arguments], capture_output=True)

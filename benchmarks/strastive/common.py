@@ -21,15 +21,21 @@ QUIET = {"enable_progress_bar": False}
 OBJECTIVES = {"unbraid": "scaled", "paper": "paper"}
 
 
-def arguments(description, methods):
+def options(description, methods, seeds=SEEDS):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder of data sets")
-    parser.add_argument("--cache", type=Path, help="a folder that keeps finished runs")
     parser.add_argument("--methods", nargs="+", choices=methods, default=methods)
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=seeds)
     warnings.simplefilter("ignore")
     scvi.settings.verbosity = "ERROR"
     pd.set_option("display.width", 200, "display.max_columns", 30, "display.precision", 3)
+    return parser
+
+
+def arguments(description, methods):
+    """Read the arguments of a benchmark whose runs can be kept."""
+    parser = options(description, methods)
+    parser.add_argument("--cache", type=Path, help="a folder that keeps finished runs")
     return parser.parse_args()
 
 
@@ -90,34 +96,35 @@ def random_split(n_cells, seed):
 
 
 class Stopwatch(Callback):
-    """Counts the cells trained on after the first step, and their time, loading included."""
+    """Counts the cells trained on after the first step, and their rate by the clock, loading included."""
 
     def __init__(self):
         self.start, self.cells = None, 0
 
     def on_train_batch_end(self, trainer, plan, outputs, batch, index):
-        now = np.array([time.process_time(), time.perf_counter()])
+        now = time.perf_counter()
         if self.start is None:
             self.start = now
             return
         parts = [batch["background"], batch["target"]] if "target" in batch else [batch]
         self.cells += sum(len(part["batch"]) for part in parts)
-        cpu, self.elapsed = now - self.start
-        self.rate = self.cells / cpu
+        self.rate = self.cells / (now - self.start)
 
 
 def peer(method, cells, train, seed, epochs, batch_key=None, control=None, **trainer):
-    """Train SCVI or ContrastiveVI on the training cells, with our learning rate and share of KL warm-up."""
+    """Train SCVI or ContrastiveVI on the training cells: on its defaults, or for `epochs` with our schedule."""
     scvi.settings.seed = seed
     subset = cells[train].copy()
-    options = {"max_epochs": epochs, "plan_kwargs": {"lr": 4e-3, "n_epochs_kl_warmup": max(1, epochs // 5)}, **QUIET}
-    options |= trainer
+    settings = QUIET | trainer
+    if epochs:
+        settings |= {"max_epochs": epochs, "plan_kwargs": {"lr": 4e-3, "n_epochs_kl_warmup": max(1, epochs // 5)}}
+        settings["train_size"] = 1.0 if method == "SCVI" else 0.99
     kind = scvi.model.SCVI if method == "SCVI" else scvi.external.ContrastiveVI
     kind.setup_anndata(subset, batch_key=batch_key)
     model = kind(subset)
     if method == "SCVI":
-        model.train(train_size=1.0, **options)
+        model.train(**settings)
     else:
         is_control = (subset.obs["condition"] == control).to_numpy()
-        model.train(np.flatnonzero(is_control), np.flatnonzero(~is_control), train_size=0.99, **options)
+        model.train(np.flatnonzero(is_control), np.flatnonzero(~is_control), **settings)
     return model

@@ -32,6 +32,11 @@ def command(path, seed):
         return ad.read_h5ad(Path(folder) / "cells.h5ad"), figures | {key: result[key] for key in ("signal", "p_value")}
 
 
+def peer_spaces(method, model, cells):
+    kinds = [{}] if method == "SCVI" else [{"representation_kind": kind} for kind in ("salient", "background")]
+    return [model.get_latent_representation(cells, **kind) for kind in kinds]
+
+
 def run(path, method, seed):
     cells = ad.read_h5ad(path)
     model = strastive(cells, "condition", seed, "paper", batch_key="batch")
@@ -51,8 +56,7 @@ def run(path, method, seed):
         spaces = [model.get_latent_representation(space=space) for space in ("target", "background")]
     else:
         other = peer(method, cells, train, seed, PEER_EPOCHS, batch_key="batch", control="healthy")
-        kinds = [{}] if method == "SCVI" else [{"representation_kind": kind} for kind in ("salient", "background")]
-        spaces = [other.get_latent_representation(cells, **kind) for kind in kinds]
+        spaces = peer_spaces(method, other, cells)
     return figures | probes(spaces, cells, test)
 
 

@@ -38,13 +38,13 @@ def write(path, n_cells, atlas):
 
 
 def measure(path, backed):
-    start, watch = time.process_time(), Stopwatch()
+    start, watch = time.perf_counter(), Stopwatch()
     model = strastive(ub.io.read_cells(path, backed=backed), "age", 0, batch_key="batch")
     model.train(1, callbacks=[watch], **QUIET)
     test = model.predict_donors().query("split == 'test'")
     figures = {
         "cells/s": watch.rate,
-        "seconds": time.process_time() - start,
+        "seconds": time.perf_counter() - start,
         "r": test["age"].corr(test["predicted_age"]),
     }
     # Unlike `ru_maxrss`, this does not count the memory of the parent process.
