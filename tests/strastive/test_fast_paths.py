@@ -60,7 +60,7 @@ def test_the_sparse_first_layer_equals_the_dense_one(training, monkeypatch):
     counts = torch.poisson(torch.full((30, 700), 0.2)).index_fill(1, torch.tensor(0), 1)
     normaliser, layer, upstream = Normaliser([700]), GeneLayer(700, 9, 0.5).train(training), torch.randn(30, 9)
     normaliser.fit([as_rows(counts)])
-    inputs, layer.shifts = normaliser(as_rows(counts)), torch.randn(4, 700)
+    inputs = normaliser(as_rows(counts))
     logged = (counts / counts.sum(dim=1, keepdim=True) * counts.sum(dim=1).median()).log1p()
     torch.testing.assert_close(inputs.dense, (logged - logged.mean(dim=0)) / normaliser.scale)
 
@@ -115,7 +115,6 @@ def plan_and_batch(targets, backgrounds, depth, **options):
     with torch.no_grad():
         for parameter in model.module.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    model._shift_donors(model._own_study(), model.train_indices)
     batch = next(iter(Batches(model._own_study(), model.train_indices, 37, balance=True)))
     return StrastivePlan(model.module.train(), OBJECTIVES["scaled"], n_steps=10, lr=0.01), batch
 

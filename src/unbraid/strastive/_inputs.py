@@ -116,18 +116,13 @@ class GeneLayer(nn.Module):
 
     That keeps the encoder from memorising cells. Each cell takes one of `N_MASKS` masks drawn for the minibatch:
     a mask of its own would give it a baseline of its own, and the product could not stay sparse.
-
-    Each mask also brings one of the rows of `shifts`, if there are any, times a normal draw.
     """
-
-    shifts: Tensor | None
 
     def __init__(self, n_features: int, n_hidden: int, dropout_rate: float) -> None:
         super().__init__()
         self.dropout_rate = dropout_rate
         bound = n_features**-0.5
         self.weight = nn.Parameter(torch.empty(n_features, n_hidden).uniform_(-bound, bound))
-        self.register_buffer("shifts", None, persistent=False)
 
     def forward(self, inputs: Inputs | Tensor) -> Tensor:
         """Multiply normalised expression by the weights. A plain matrix is never masked."""
@@ -144,8 +139,6 @@ class GeneLayer(nn.Module):
             return masked @ self.weight, lambda upstream: [masked.T @ upstream]
         masks, choice = self._masks(inputs)
         entries, baselines = (*inputs.excess[:3], masks, choice), masks * inputs.baseline
-        if (shifts := self._shifts()) is not None:
-            baselines += shifts
         product = (baselines @ self.weight).index_select(0, choice)
         kernels.add_product(*entries, self.weight, product)
 
@@ -165,13 +158,6 @@ class GeneLayer(nn.Module):
         masks = dropout_mask(weight, (N_MASKS, len(weight)), self.dropout_rate)
         return masks, torch.randint(N_MASKS, (n_cells,), device=weight.device)
 
-    def _shifts(self) -> Tensor | None:
-        if not self.training or (shifts := self.shifts) is None:
-            return None
-        rows = torch.randint(len(shifts), (N_MASKS,), device=shifts.device)
-        return shifts.index_select(0, rows).mul_(torch.randn(N_MASKS, 1, device=shifts.device))
-
     def _masked(self, inputs: Inputs) -> Tensor:
         masks, choice = self._masks(inputs)
-        masked, shifts = masks.index_select(0, choice).mul_(inputs.dense), self._shifts()
-        return masked if shifts is None else masked.add_(shifts.index_select(0, choice))
+        return masks.index_select(0, choice).mul_(inputs.dense)

@@ -12,7 +12,6 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 import scvi
-import torch
 
 from unbraid._core._checks import InputError, examples
 from unbraid._core._likelihoods import Likelihood
@@ -27,7 +26,6 @@ from unbraid.strastive._loader import DonorSplitter
 from unbraid.strastive._plan import OBJECTIVES, RestoreBest, StopAfterWarmUp, StrastivePlan
 from unbraid.strastive._prediction import Prediction
 from unbraid.strastive._setup import Data, read_setup
-from unbraid.strastive._shifts import donor_shifts
 from unbraid.strastive._split import donor_folds, split_cells
 from unbraid.strastive._state import require_choice
 from unbraid.strastive._study import Study
@@ -185,8 +183,6 @@ class StrastiveVI(Prediction):
             if not data.validation:
                 raise InputError("Early stopping needs validation cells, and this split has none. Leave it off.")
             callbacks += [RestoreBest(), StopAfterWarmUp(early_stopping_patience)]
-        rows = self._training_sample()
-        self._shift_donors(study, rows)
         fit(
             self,
             StrastivePlan(self.module, self._objective, n_steps=epochs * len(data.train), lr=lr),
@@ -200,15 +196,10 @@ class StrastiveVI(Prediction):
             callbacks=callbacks,
             **{"check_val_every_n_epoch": 1, "limit_val_batches": len(data.validation)} | trainer_kwargs,
         )
+        rows = self._training_sample()
         latent = self._encode(study.cells, rows)["target"]
         calibrate_heads(self.module, study, rows, latent)
         self._slopes = latent_slopes(study, rows, latent)
-
-    def _shift_donors(self, study: Study, rows: np.ndarray) -> None:
-        """Have training move the target encoder's input as donors move it. A graph's edges stay within a donor."""
-        if not self._objective.paper and all(c.kind != "graph" for c in study.covariates if c.space == "target"):
-            shifts = torch.from_numpy(donor_shifts(study, rows, self._own_inputs))
-            self.module.gene_layer("target").shifts = shifts.to(self.module.device)
 
     def _describe_run(self) -> dict[str, Any]:
         """Return all that decides the result of training, with the cells and their labels as one digest."""

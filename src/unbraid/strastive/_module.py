@@ -104,10 +104,6 @@ class StrastiveModule(BaseModuleClass):
         if self.output.dropout_logits is not None:
             self.output.dropout_logits.bias.fill_(-3.0)
 
-    def gene_layer(self, space: Space) -> GeneLayer:
-        """Return an encoder's first layer."""
-        return next(layer for layer in self.encoders[space].children() if isinstance(layer, GeneLayer))
-
     def encode(self, inputs: Inputs | Tensor, space: Space) -> Tensor:
         """Posterior means of normalised inputs."""
         return self.encoders[space](inputs).chunk(2, dim=1)[0]
