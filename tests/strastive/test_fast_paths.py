@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from lightning import Callback
 from scipy import sparse
 from scvi.distributions import NegativeBinomial, ZeroInflatedNegativeBinomial
 
@@ -140,20 +141,47 @@ def test_the_compiled_step_equals_autograds(targets, backgrounds, depth, likelih
     results = []
     for compiled in (True, False):
         plan, batch = plan_and_batch(targets, backgrounds, depth, gene_likelihood=likelihood)
+        assert plan._compiled.applies_to(batch)
         assert plan.module.normaliser(batch["counts"]).is_sparse == is_sparse
         results.append(take_step(plan, batch, compiled=compiled))
     torch.testing.assert_close(*results, rtol=2e-4, atol=2e-5)
 
 
-def test_kernels_leave_the_thread_counts_alone():
-    code = (
-        "import numba, torch; torch.set_num_threads(1)\n"
-        "from scipy import sparse\n"
-        "from unbraid._core._sparse import SparseRows\n"
-        "from unbraid.strastive._inputs import Normaliser\n"
-        "Normaliser([3])(SparseRows.of(sparse.eye(3, format='csr', dtype='float32')))\n"
-        "print(torch.get_num_threads(), numba.get_num_threads())"
-    )
+def test_a_frozen_encoder_stays_as_it_is(cells, build):
+    class Freeze(Callback):
+        def on_train_epoch_start(self, trainer, plan):
+            plan.module.encoders["background"].requires_grad_(False).eval()
+
+    model = build(cells)
+    before = deepcopy(model.module.encoders["background"].state_dict())
+    model.train(1, callbacks=[Freeze()], enable_progress_bar=False)
+    torch.testing.assert_close(model.module.encoders["background"].state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("broken", ["share_logits.bias", "dropout_logits.bias", "log_theta"])
+def test_nan_reaches_the_likelihood(broken):
+    decoder = CountDecoder(2, [20], "zinb")
+    decoder.get_parameter(broken).data[3] = torch.nan
+    assert decoder.log_likelihood(as_rows(torch.eye(20)[:2]), torch.ones(2, 2), torch.ones(2, 1)).isnan()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_kernels_follow_torchs_threads_and_survive_a_fork():
+    code = """
+import os, numba, torch
+from scipy import sparse
+from unbraid._core._sparse import SparseRows
+from unbraid.strastive._inputs import Normaliser
+
+def run(n_threads):
+    torch.set_num_threads(n_threads)
+    return Normaliser([3])(SparseRows.of(sparse.eye(3, format="csr", dtype="float32"))).library.sum().item()
+
+print(run(2), torch.get_num_threads(), numba.get_num_threads(), flush=True)
+if not os.fork():
+    os._exit(int(run(1)))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
     environment = os.environ | {"NUMBA_NUM_THREADS": "3"}
-    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    assert run.stdout.split() == ["1", "3"]
+    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
+    assert run.stdout.split() == ["3.0", "2", "3", "3"], run.stderr

@@ -29,7 +29,7 @@ def log(y: Any, y_less_one: Any) -> Any:
     """Logarithm, by the series of artanh on y's mantissa. Near 1 it takes its precision from `y_less_one`."""
     bits = f32(y).view(i32)
     power = i32(i32(bits - 0x3F3504F3) >> 23)  # The constant is √½, so that the mantissa lies from √½ to √2.
-    excess = y_less_one if power == 0 else i32(bits - (power << 23)).view(f32) - f32(1)
+    excess = y_less_one if (power == 0) | (y != y) else i32(bits - (power << 23)).view(f32) - f32(1)
     s = excess / (excess + f32(2))
     s2 = s * s
     return s * (f32(2) + s2 * (f32(2 / 3) + s2 * (f32(2 / 5) + s2 * f32(2 / 7)))) + f32(power) * f32(math.log(2))

@@ -1,7 +1,11 @@
 """Compiling loops for the CPU with numba, which needs no compiler on the machine, and joining them to autograd."""
 
+import threading
+import zlib
 from collections.abc import Callable, Iterable
 from functools import wraps
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -14,6 +18,9 @@ Backward = Callable[[Tensor], Iterable[Tensor]]
 
 # Sums may be reordered, so that loops vectorise, but NaN must still spread.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc", "arcp", "nsz"}, "error_model": "numpy"}
+_SHARED_CODE = zlib.crc32(Path(__file__).read_bytes() + Path(__file__).with_name("_arithmetic.py").read_bytes())
+# numba's own thread pool, which it falls back on, aborts if two Python threads use it.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def can_use_kernels(tensor: Tensor) -> bool:
@@ -26,28 +33,35 @@ def inline(function: Callable[..., Any]) -> Any:
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
+def kernel(function: Callable[..., Any], *, parallel: bool = False) -> Any:
     """Compile a function of contiguous arrays on its first call, and keep the result on disk."""
+    # numba's cache looks only at the function's name and its own file, so the name must carry the rest.
+    named = FunctionType(function.__code__, function.__globals__)
+    named.__qualname__ = f"{function.__name__}_{_SHARED_CODE}{'_parallel' * parallel}"
     try:
-        return numba.njit(function, cache=True, **_OPTIONS, **options)
+        return numba.njit(named, cache=True, parallel=parallel, **_OPTIONS)
     except RuntimeError:  # There is no writable folder for the cache.
-        return numba.njit(function, **_OPTIONS, **options)
+        return numba.njit(named, parallel=parallel, **_OPTIONS)
 
 
 def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a `prange` loop that takes tensors for its arrays, and runs on as many threads as torch has."""
-    compiled = kernel(function, parallel=True)
+    serial, parallel = kernel(function), kernel(function, parallel=True)
 
     @wraps(function)
     def run(*arguments: Any) -> None:
-        n_threads, own = torch.get_num_threads(), numba.get_num_threads()
-        if torch.get_num_threads() != n_threads:  # On first use, numba resets the OpenMP count that they share.
-            torch.set_num_threads(n_threads)
-        numba.set_num_threads(min(n_threads, own))
-        try:
-            compiled(*[item.numpy() if isinstance(item, Tensor) else item for item in arguments])
-        finally:
-            numba.set_num_threads(own)
+        arrays = [item.numpy() if isinstance(item, Tensor) else item for item in arguments]
+        if (n_threads := torch.get_num_threads()) == 1:
+            return serial(*arrays)  # Without OpenMP, the process can be forked.
+        with _ONE_AT_A_TIME:
+            own = numba.get_num_threads()
+            if torch.get_num_threads() != n_threads:  # On first use, numba resets the OpenMP count that they share.
+                torch.set_num_threads(n_threads)
+            numba.set_num_threads(min(n_threads, own))
+            try:
+                return parallel(*arrays)
+            finally:
+                numba.set_num_threads(own)
 
     return run
 

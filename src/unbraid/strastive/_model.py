@@ -97,8 +97,8 @@ class StrastiveVI(Prediction):
         require_choice("objective", objective, list(OBJECTIVES))
         for name in loss_weights or ():
             require_choice("Each key of loss_weights", name, ["target", "background", "hsic", "label_hsic"])
-        if not all(0 <= rate < 1 for rate in gene_dropout_rates):
-            raise InputError("Each of `gene_dropout_rates` must be at least 0 and below 1.")
+        if not all(0 <= rate < 1 for rate in (dropout_rate, *gene_dropout_rates)):
+            raise InputError("`dropout_rate` and each of `gene_dropout_rates` must be at least 0 and below 1.")
         self.seed = (scvi.settings.seed or 0) if seed is None else seed
         weights: dict[str, Any] = dict(loss_weights or {})
         self._objective = replace(OBJECTIVES[objective], **weights)

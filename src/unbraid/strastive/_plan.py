@@ -12,11 +12,10 @@ from lightning.pytorch.callbacks import EarlyStopping
 from scvi.train import TrainingPlan
 from torch import Tensor
 
-from unbraid._core._compiled import can_use_kernels
-from unbraid._core._ranks import gather_rows, world_size
+from unbraid._core._ranks import gather_rows
 from unbraid.strastive._independence import dependence, paper_hsic
 from unbraid.strastive._module import SPACES, Batch, StrastiveModule
-from unbraid.strastive._step import MAX_CELLS, CompiledStep
+from unbraid.strastive._step import CompiledStep
 
 MONITOR = "objective_validation"
 WARM_UP_SHARE = 0.2
@@ -62,25 +61,26 @@ class StrastivePlan(TrainingPlan):
             unit = covariate.scale**2 if objective.paper else 1
             self._weights[f"head_{covariate.name}"] = getattr(objective, covariate.space) * unit
         self._compiled: CompiledStep | None = None
-        if len(self._labelled) == len(module.covariates):
+        if not objective.paper and all(c.kind != "graph" for c in module.covariates):
             self._compiled = CompiledStep(module, self._pairs, list(self._weights.values()))
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Return Adam. `training_step` sets its rate, for less time than a scheduler takes."""
-        return torch.optim.Adam(self.module.parameters(), lr=self.lr, fused=self.device.type in ("cpu", "cuda"))
+    def configure_optimizers(self) -> dict[str, Any]:
+        """Return Adam and its schedule."""
+        adam = torch.optim.Adam(self.module.parameters(), lr=self.lr, fused=self.device.type in ("cpu", "cuda"))
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            adam, lambda step: min(1, (1 - step / self.n_steps) / COOL_DOWN_SHARE)
+        )
+        return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         """Drop the gradients, without the profiling that takes most of `zero_grad`'s time."""
-        for parameter in optimizer.param_groups[0]["params"]:
-            parameter.grad = None
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """Return the loss of a batch."""
-        cool_down = min(1, (1 - self.global_step / self.n_steps) / COOL_DOWN_SHARE)
-        self.trainer.optimizers[0].param_groups[0]["lr"] = self.lr * cool_down
-        example, step = batch["batch"], self._step
-        if self._compiled and can_use_kernels(example) and len(example) * world_size() <= MAX_CELLS:
-            step = self._compiled
+        step = self._compiled if self._compiled and self._compiled.applies_to(batch) else self._step
         loss, terms = step(batch, float(self.kl_weight))
         self._terms["train"].append(terms)
         if not math.isfinite(loss.item()):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unbraid._core._compiled import Backward, WrittenOut
+from unbraid._core._compiled import Backward, WrittenOut, can_use_kernels
 from unbraid._core._ranks import gather_rows, own_share, world_size
 from unbraid.strastive._independence_kernels import penalty
 from unbraid.strastive._inputs import Inputs
@@ -37,6 +37,19 @@ class CompiledStep:
     def __init__(self, module: StrastiveModule, pairs: list[tuple[int, int]], weights: list[float]) -> None:
         self.module, self.parameters = module, list(module.parameters())
         self.pairs, self.weights = np.array(pairs), np.array(weights, float)
+        self.layers = list(module.modules())
+
+    def applies_to(self, batch: Batch) -> bool:
+        """Whether the batch suits this step, and no callback has frozen, hooked or reconfigured a layer."""
+        if not (can_use_kernels(self.parameters[0]) and 1 < len(batch["batch"]) <= MAX_CELLS / world_size()):
+            return False
+        return not any(
+            not layer.training
+            or layer._forward_pre_hooks
+            or layer._forward_hooks
+            or vars(layer).get("momentum", 0) is None
+            for layer in self.layers
+        )
 
     def __call__(self, batch: Batch, kl_weight: float) -> tuple[Tensor, Tensor]:
         """Return the loss, and its terms: reconstruction, each space's KL divergence, the dHSIC terms, the heads."""
