@@ -179,6 +179,8 @@ class StrastiveVI(Prediction):
         seed = self.seed + (len(self.history["objective_train"]) if self.history else 0)
         data = DonorSplitter(study, self._split, batch_size, balance=not self._objective.paper, seed=seed)
         callbacks = list(trainer_kwargs.pop("callbacks", ()))
+        # Validation that only draws the history's curves should not cost much of an epoch.
+        n_validation = len(data.validation) if early_stopping else max(4, len(data.train) // 20)
         if early_stopping:
             if not data.validation:
                 raise InputError("Early stopping needs validation cells, and this split has none. Leave it off.")
@@ -194,7 +196,8 @@ class StrastiveVI(Prediction):
             accelerator=accelerator,
             devices=devices,
             callbacks=callbacks,
-            **{"check_val_every_n_epoch": 1, "limit_val_batches": len(data.validation)} | trainer_kwargs,
+            **{"check_val_every_n_epoch": 1, "limit_val_batches": min(n_validation, len(data.validation))}
+            | trainer_kwargs,
         )
         rows = self._training_sample()
         latent = self._encode(study.cells, rows)["target"]

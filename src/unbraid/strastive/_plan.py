@@ -121,10 +121,10 @@ class StrastivePlan(TrainingPlan):
 
     def _log_terms(self, mode: str) -> None:
         if steps := self._terms.pop(mode, None):
-            weights = self._weights
-            terms = dict(zip([*_ELBO_TERMS, *weights], torch.stack(steps).mean(dim=0), strict=True))
+            terms = dict(zip([*_ELBO_TERMS, *self._weights], torch.stack(steps).mean(dim=0), strict=True))
             elbo = sum(terms[name] for name in _ELBO_TERMS)
-            terms |= {"elbo": elbo, "objective": elbo + sum(weight * terms[name] for name, weight in weights.items())}
+            penalty = sum(weight * terms[name] for name, weight in self._weights.items())
+            terms |= {"elbo": elbo, "objective": elbo + penalty}
             for name, value in terms.items():
                 self.log(f"{name}_{mode}", value, prog_bar=name == "objective", sync_dist=self.use_sync_dist)
 
