@@ -1,6 +1,6 @@
 """liu-covid: the time of `unbraid isolate`, from files to files, beside the peers' `train()` on its defaults.
 
-A peer takes half an hour or more. `--stop-at 10` ends it once it has taken ten times as long as the command.
+A peer's whole run is long. `--stop-at 10` ends it once it has taken ten times as long as the command.
 """
 
 import time

@@ -113,6 +113,6 @@ def _cosines(products: np.ndarray, pairs: np.ndarray, weights: np.ndarray) -> tu
     scale = (products.diagonal() + NORM_FLOOR) ** -0.5
     scales, mix, (a, b) = scale * scale[:, None], np.zeros_like(products), pairs.T
     cosines = products * scales
-    mix[a, b] = mix[b, a] = weights[: len(pairs)]
+    mix[a, b] = mix[b, a] = weights
     mix -= np.diag((mix * cosines).sum(axis=1))
     return cosines[a, b], (mix * scales)[:, :2].copy()

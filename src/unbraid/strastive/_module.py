@@ -150,9 +150,10 @@ class StrastiveModule(BaseModuleClass):
             f"head_{c.name}": self._head_loss(i, tensors, inference_outputs[c.space])
             for i, c in enumerate(self.covariates)
         }
-        loss, n_cells = reconstruction + kl_weight * torch.stack(list(kl.values())).sum(dim=0).mean(), len(mean)
+        divergence = kl["kl_target"] + kl["kl_background"]
+        loss = reconstruction + kl_weight * divergence.mean()
         return LossOutput(
-            loss=loss, reconstruction_loss=reconstruction.expand(n_cells), kl_local=kl, extra_metrics=heads
+            loss=loss, reconstruction_loss=reconstruction.expand_as(divergence), kl_local=kl, extra_metrics=heads
         )
 
     def _head_loss(self, i: int, tensors: Batch, latent: Tensor) -> Tensor:

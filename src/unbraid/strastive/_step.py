@@ -17,7 +17,7 @@ from unbraid.strastive._inputs import Inputs
 from unbraid.strastive._module import SPACES, Batch, StrastiveModule
 from unbraid.strastive._small_layers import Gradients, run
 
-# Beyond this, torch's threads are faster on the dHSIC's square matrices.
+# The compiled dHSIC runs on one thread and grows with the square of the batch, so large batches are left to torch.
 MAX_CELLS = 512
 
 
@@ -37,6 +37,7 @@ class CompiledStep:
     def __init__(self, module: StrastiveModule, pairs: list[tuple[int, int]], weights: list[float]) -> None:
         self.module, self.parameters = module, list(module.parameters())
         self.pairs, self.weights = np.array(pairs), np.array(weights, float)
+        self.hsic_weights, self.head_weights = np.split(self.weights, [len(pairs)])
         self.layers = list(module.modules())
 
     def applies_to(self, batch: Batch) -> bool:
@@ -81,7 +82,7 @@ class CompiledStep:
             gradients.update(zip(module.output.parameters(), d_output_layers, strict=True))
             d_input, split = decoder_back(d_hidden.numpy().T.copy()), len(samples[0])
             d_samples = [d_input[:split], d_input[split : split + len(samples[1])]]
-            for (space, head_back, d_output), weight in zip(head_backs, self.weights[len(self.pairs) :], strict=True):
+            for (space, head_back, d_output), weight in zip(head_backs, self.head_weights, strict=True):
                 d_samples[space] += head_back(d_output * float(factor * weight))
             for encoder_back, d_mean, d_sample in zip(encoder_backs, d_means, d_samples, strict=True):
                 encoder_back(d_mean * factor, d_sample, factor * kl_weight)
@@ -114,7 +115,7 @@ class CompiledStep:
         parts = [*means, *(label.numpy().T for label in labels)]
         points = gather_rows(torch.from_numpy(np.vstack(parts).T)).numpy().T
         bounds = np.cumsum([0, *map(len, parts)])
-        values, *d_means = penalty(np.ascontiguousarray(points), bounds, self.pairs, self.weights)
+        values, *d_means = penalty(np.ascontiguousarray(points), bounds, self.pairs, self.hsic_weights)
         # DDP averages the processes' gradients where a sum is due.
         return values, [own_share(d_mean.T).T * world_size() for d_mean in d_means]
 
