@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from unbraid._core._bulk_test import compare_bulk
+from unbraid._stats._bulk_test import compare_bulk
 
 N_GENES = 2000
 

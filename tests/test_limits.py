@@ -7,7 +7,7 @@ from anndata import AnnData
 from scipy import sparse
 
 import unbraid as ub
-from unbraid._core import _limits
+from unbraid._runtime import _limits
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from unbraid import InputError
-from unbraid._core._output import RECORD, output_folder, write_table
+from unbraid._runtime._output import RECORD, output_folder, write_table
 from unbraid.cli import main
 
 
@@ -115,7 +115,7 @@ def run_command(body, out, before=""):
     """Run a command that writes results in a process of its own."""
     code = f"""
 import os, signal
-from unbraid._core._output import output_folder, write_h5ad
+from unbraid._runtime._output import output_folder, write_h5ad
 from unbraid.cli import app, main
 {before}
 @app.command
@@ -144,7 +144,7 @@ def test_sigterm_is_a_failure_and_leaves_nothing(tmp_path):
 @pytest.mark.parametrize("write", ["write_h5ad(data, path, compression='gzip')", "write_h5ad_blocks([data] * 3, path)"])
 def test_a_limit_on_file_size_ends_in_a_message(tmp_path, write):
     before = "import anndata, numpy, resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
-    before += "; from unbraid._core._output import write_h5ad_blocks"
+    before += "; from unbraid._runtime._output import write_h5ad_blocks"
     body = f"data, path = anndata.AnnData(numpy.random.rand(3000, 500)), folder / 'results.h5ad'; {write}"
     result = run_command(body, tmp_path, before)
     assert (result.returncode, result.stderr) == (1, "Error: [Errno 27] File too large\n")

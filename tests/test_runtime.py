@@ -17,8 +17,8 @@ from scvi.model.base import BaseModelClass
 from scvi.train import SaveCheckpoint
 
 from unbraid import InputError
-from unbraid._core._saving import SafeSaving
-from unbraid._core._training import fit, seeded
+from unbraid._runtime._saving import SafeSaving
+from unbraid._runtime._training import fit, seeded
 
 
 class Plan(LightningModule):

@@ -20,7 +20,7 @@ from scipy import sparse
 
 import unbraid as ub
 from benchmarks.strastive.common import random_split
-from unbraid._core._checks import require_column
+from unbraid._runtime._checks import require_column
 
 
 def labels(table, args, names):

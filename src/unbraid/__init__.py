@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unbraid import datasets, io, pl, pp, report, simulate, tl
-    from unbraid._core._checks import InputError
+    from unbraid._runtime._checks import InputError
     from unbraid.buddi import BuDDI
     from unbraid.strastive import StrastiveVI
 
 __version__ = version("unbraid")
 __all__ = ["BuDDI", "InputError", "StrastiveVI", "datasets", "io", "pl", "pp", "report", "simulate", "tl"]
 
-_HOMES = {"BuDDI": "buddi", "InputError": "_core._checks", "StrastiveVI": "strastive"}
+_HOMES = {"BuDDI": "buddi", "InputError": "_runtime._checks", "StrastiveVI": "strastive"}
 
 
 def __getattr__(name: str) -> Any:

@@ -76,7 +76,7 @@ def test_predictions_do_not_go_into_the_study(study):
 def test_predict_streams_past_the_limit_of_a_study(study, tmp_path, monkeypatch, open_report):
     run("predict", study / "out/model", study / "counts.csv", "--out", tmp_path / "whole")
     ub.io.read_bulk(study / "counts.csv").write_h5ad(tmp_path / "bulk.h5ad")
-    monkeypatch.setattr("unbraid._core._limits.MAX_SAMPLES", 5)
+    monkeypatch.setattr("unbraid._runtime._limits.MAX_SAMPLES", 5)
     monkeypatch.setattr("unbraid.cli._predict_bulk._BLOCK_VALUES", 2500)
     run("predict", study / "out/model", tmp_path / "bulk.h5ad", "--out", tmp_path / "blocks")
     whole, blocks = (table(tmp_path / name / "proportions.csv") for name in ("whole", "blocks"))

@@ -129,7 +129,7 @@ def test_a_disk_that_fills_after_training_costs_no_finished_result(tmp_path, mon
     bulk, reference = ub.simulate.cohort(n_subjects=3, n_genes=300, n_cells=200)
     bulk.write_h5ad(tmp_path / "bulk.h5ad")
     reference.write_h5ad(tmp_path / "cells.h5ad")
-    monkeypatch.setattr("unbraid._core._output.write_h5ad_blocks", fill)
+    monkeypatch.setattr("unbraid._runtime._output.write_h5ad_blocks", fill)
     monkeypatch.setattr(ub.BuDDI, "train", partialmethod(ub.BuDDI.train, max_epochs=1))
     with pytest.raises(SystemExit) as stop:
         run(

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import unbraid as ub
-from unbraid._core import _saving
+from unbraid._runtime import _saving
 
 FIXTURE = Path(__file__).parent / "saved"
 

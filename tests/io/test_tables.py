@@ -266,7 +266,7 @@ def test_a_fault_in_the_last_block_gets_its_line(long_table, last):
 
 
 def test_too_many_samples_are_refused_before_their_values_unless_for_prediction(write, monkeypatch):
-    monkeypatch.setattr("unbraid._core._limits.MAX_SAMPLES", 1)
+    monkeypatch.setattr("unbraid._runtime._limits.MAX_SAMPLES", 1)
     with pytest.raises(InputError, match="2 samples, above the limit"):
         read_bulk(write(CLEAN.replace("2.5", "low")))
     assert read_bulk(write(CLEAN), backed=True).n_obs == 2

@@ -10,9 +10,9 @@ from lightning import Callback
 from scipy import sparse
 from scvi.distributions import NegativeBinomial, ZeroInflatedNegativeBinomial
 
-from unbraid._core._likelihoods import CountDecoder
-from unbraid._core._sparse import SparseRows
 from unbraid.strastive._inputs import GeneLayer, Inputs, Normaliser, dropout_mask
+from unbraid.strastive.kernels._likelihoods import CountDecoder
+from unbraid.strastive.kernels._sparse import SparseRows
 
 
 def as_rows(counts):
@@ -132,7 +132,7 @@ def test_kernels_follow_torchs_threads_and_survive_a_fork():
     code = """
 import os, numba, torch
 from scipy import sparse
-from unbraid._core._sparse import SparseRows
+from unbraid.strastive.kernels._sparse import SparseRows
 from unbraid.strastive._inputs import Normaliser
 
 def run(n_threads):

@@ -8,7 +8,7 @@ import torch
 from lightning import Callback
 
 import unbraid as ub
-from unbraid._core._ranks import gather_rows, own_share
+from unbraid._runtime._ranks import gather_rows, own_share
 from unbraid.strastive._independence import dependence
 
 

@@ -16,9 +16,9 @@ from scvi.model.base import BaseModelClass
 from torch import nn
 from tqdm.auto import tqdm
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._saving import SafeSaving
-from unbraid._core._training import fit, seeded
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._saving import SafeSaving
+from unbraid._runtime._training import fit, seeded
 from unbraid.buddi._annotation import store
 from unbraid.buddi._codes import Codes
 from unbraid.buddi._constants import MAX_FACTORS

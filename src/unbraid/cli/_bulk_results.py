@@ -18,7 +18,7 @@ _BYTES_PER_VALUE = 8  # The expression and its specificity, in single precision.
 
 def write_samples(model: ub.BuDDI, data: AnnData, folder: Path, *, new: bool) -> None:
     """Add each sample's rows to the tables, and annotate `data`."""
-    from unbraid._core._output import write_table
+    from unbraid._runtime._output import write_table
 
     bulk = data if new else None
     model.annotate(data)
@@ -37,7 +37,7 @@ def write_samples(model: ub.BuDDI, data: AnnData, folder: Path, *, new: bool) ->
 
 def write_study(model: ub.BuDDI, data: AnnData, folder: Path, sets: dict[str, list[str]] | None) -> DataFrame | None:
     """Annotate the fitted samples, and write the model and its tables. Returns the table of pathways, if any."""
-    from unbraid._core._output import write_h5ad, write_table
+    from unbraid._runtime._output import write_h5ad, write_table
 
     write_samples(model, data, folder, new=False)
     model.save(folder / "model")
@@ -73,7 +73,7 @@ def write_expression(model: ub.BuDDI, data: AnnData, folder: Path) -> None:
     """Write each sample's expression in each type, a block of samples at a time."""
     from tqdm.auto import tqdm
 
-    from unbraid._core._output import write_h5ad_blocks
+    from unbraid._runtime._output import write_h5ad_blocks
 
     step = max(1, _BLOCK_VALUES // (data.n_vars * len(data.uns["buddi"]["cell_types"])))
     starts = tqdm(range(0, data.n_obs, step), desc="Writing each type's expression", delay=5)

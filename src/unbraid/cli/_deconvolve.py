@@ -131,7 +131,7 @@ def deconvolve(
         Replace the results of an earlier run. Other files are never replaced.
     """
     settings = recorded(locals())
-    from unbraid._core._output import kept_on_failure, output_folder
+    from unbraid._runtime._output import kept_on_failure, output_folder
     from unbraid.report._deconvolution import fitted_samples, write_deconvolution
     from unbraid.tl._enrichment import require_overlap
 

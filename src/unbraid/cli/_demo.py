@@ -22,7 +22,7 @@ def demo(*, out: Path, seed: int = 0, accelerator: Accelerator = "auto", overwri
     overwrite
         Replace results that are already in the folder.
     """
-    from unbraid._core._output import output_folder, write_h5ad
+    from unbraid._runtime._output import output_folder, write_h5ad
 
     with output_folder(out, "demo", overwrite=overwrite) as folder:
         print("BuDDI: 12 subjects before and after a treatment to which only monocytes respond.")

@@ -104,7 +104,7 @@ def isolate(
     settings = recorded(locals())
     from anndata import AnnData
 
-    from unbraid._core._output import output_folder
+    from unbraid._runtime._output import output_folder
     from unbraid.tl._enrichment import require_overlap
 
     targets = [*target, graph] if graph and graph not in (*target, *background) else list(target)
@@ -165,8 +165,8 @@ def predict_cells(
     settings: dict[str, Any] | None = None,
 ) -> str:
     """Score new cells with a saved StrastiveVI model, and judge it on them if they have labels. Returns a summary."""
-    from unbraid._core._limits import require_cells_fit
-    from unbraid._core._output import write_table
+    from unbraid._runtime._limits import require_cells_fit
+    from unbraid._runtime._output import write_table
 
     reference = ub.StrastiveVI.load(model_dir, accelerator=accelerator)
     data, counts, named = _read(input_path, layer, reference.settings["rna_modality"] or "rna")
@@ -193,7 +193,7 @@ def predict_cells(
 
 def demo_cells(out_dir: Path, seed: int, accelerator: Accelerator = "auto") -> None:
     """Isolate a planted age programme from a simulated atlas, and write the atlas and the results."""
-    from unbraid._core._output import write_h5ad
+    from unbraid._runtime._output import write_h5ad
 
     out_dir.mkdir(parents=True, exist_ok=True)
     cells = ub.simulate.atlas(n_donors=24, cells_per_donor=80, n_genes=400, n_programme=30, seed=seed)
@@ -227,7 +227,7 @@ def _prepare(counts: AnnData, layer: str | None, n_genes: int, graph: str | None
     """Build the graph if coordinates were named, and choose genes. Returns those kept and those dropped."""
     import pandas as pd
 
-    from unbraid._core._limits import require_cells_fit
+    from unbraid._runtime._limits import require_cells_fit
 
     require_cells_fit(counts.n_obs, min(n_genes or counts.n_vars, counts.n_vars))
     if graph and graph not in counts.obsp and graph in counts.obsm:
@@ -262,7 +262,7 @@ def _write_study(
     sets: dict[str, list[str]] | None,
     settings: dict[str, Any],
 ) -> None:
-    from unbraid._core._output import write_table
+    from unbraid._runtime._output import write_table
 
     cells, genes = model.annotate(copy=True), model.rank_genes()
     tables = {"genes": genes, "dropped_genes": dropped, "confounders": model.confounders}
@@ -293,7 +293,7 @@ def _write_study(
 
 
 def _write_evaluation(evaluation: Evaluation, folder: Path) -> None:
-    from unbraid._core._output import write_table
+    from unbraid._runtime._output import write_table
 
     (folder / "evaluation.json").write_text(json.dumps(evaluation.to_dict(), indent=2), encoding="utf-8")
     write_table(evaluation.cell_types, folder / "cell_types.csv")
@@ -303,7 +303,7 @@ def _write_predictions(model: ub.StrastiveVI, cells: AnnData, folder: Path, *, o
     """Write the cells' and the donors' tables. Returns a line for each that the labels do not allow."""
     from anndata import AnnData
 
-    from unbraid._core._output import write_h5ad, write_table
+    from unbraid._runtime._output import write_h5ad, write_table
 
     folder.mkdir(parents=True, exist_ok=True)
     write_h5ad(

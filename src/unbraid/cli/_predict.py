@@ -65,7 +65,7 @@ def predict(
     """
     settings, scored, summary = recorded(locals()), None, None
     for_cells = {"layer": layer, "donor": donor, "cell_type": cell_type, "condition": condition, "control": control}
-    from unbraid._core._output import output_folder
+    from unbraid._runtime._output import output_folder
 
     with output_folder(out, "predict", overwrite=overwrite, inputs=paths(settings)) as folder:
         if ub.BuDDI.load_registry(model)["model_name"] == "BuDDI":

@@ -25,9 +25,9 @@ def predict_bulk(
     import pandas as pd
     from tqdm.auto import tqdm
 
-    from unbraid._core._backed import read_rows
-    from unbraid._core._checks import examples
-    from unbraid._core._output import write_h5ad, write_table
+    from unbraid._runtime._backed import read_rows
+    from unbraid._runtime._checks import examples
+    from unbraid._runtime._output import write_h5ad, write_table
     from unbraid.pp._quality import KEPT, assess_samples
     from unbraid.pp._samples import failure_findings
     from unbraid.report._prediction import bulk_prediction

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 from unbraid.datasets._download import Downloads, Folder, columns, prepared
 from unbraid.io import read_bulk, read_samples
 from unbraid.io._formats import Unit

@@ -9,7 +9,7 @@ import pandas as pd
 import pooch
 from anndata import AnnData
 
-from unbraid._core._checks import InputError, require_column
+from unbraid._runtime._checks import InputError, require_column
 from unbraid.io import read_cells
 
 Folder: TypeAlias = str | os.PathLike[str] | None

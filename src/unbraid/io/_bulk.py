@@ -10,8 +10,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._limits import require_bulk_size, require_memory
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._limits import require_bulk_size, require_memory
 from unbraid.io._folder import read_folder
 from unbraid.io._formats import STRANDS, Options, Strand, Unit, read_expression
 from unbraid.io._join import join_sheet, refuse_transposed

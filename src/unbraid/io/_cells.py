@@ -12,7 +12,7 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._formats import Options, read_expression
 from unbraid.io._labels import add_labels
 from unbraid.io._notes import Notes, repeats_allowed

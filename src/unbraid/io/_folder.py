@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._limits import require_bulk_size, require_memory
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._limits import require_bulk_size, require_memory
 from unbraid.io._formats import Expression, Options, read_expression
 from unbraid.io._grid import clean
 from unbraid.io._names import sample_of_file

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._limits import require_bulk_size, require_memory
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._limits import require_bulk_size, require_memory
 from unbraid.io._grid import USE_H5AD, Grid, Rows, clean, read_grid
 from unbraid.io._join import refuse_transposed
 from unbraid.io._names import (

@@ -16,8 +16,8 @@ import openpyxl
 import pandas as pd
 from openpyxl.utils.datetime import to_excel
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._limits import require_memory
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._limits import require_memory
 from unbraid.io._notes import Notes
 from unbraid.io._text import opening, read_lines
 

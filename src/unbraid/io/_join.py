@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._names import sample_of_file
 from unbraid.io._notes import Notes
 

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from mudata import MuData
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._grid import WORKBOOKS
 from unbraid.io._names import BARCODE_HEADINGS
 from unbraid.io._notes import Notes

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 DecimalMark = Literal[".", ","]
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "[not available]", "[not applicable]", "'--"})

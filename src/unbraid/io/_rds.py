@@ -10,7 +10,7 @@ import rdata
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._notes import Notes
 
 

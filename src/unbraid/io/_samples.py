@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._grid import Grid, clean, read_grid
 from unbraid.io._join import merge_runs
 from unbraid.io._names import SAMPLE_HEADINGS, fold

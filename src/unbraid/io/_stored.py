@@ -16,8 +16,8 @@ from anndata import AnnData
 from anndata.io import read_elem, sparse_dataset
 from mudata import MuData
 
-from unbraid._core._checks import InputError
-from unbraid._core._limits import require_memory
+from unbraid._runtime._checks import InputError
+from unbraid._runtime._limits import require_memory
 from unbraid.io._notes import repeats_allowed
 
 SCVERSE_SUFFIXES = (".h5ad", ".h5mu", ".zarr")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._grid import Grid, Rows, clean
 from unbraid.io._names import fold
 from unbraid.io._notes import Notes

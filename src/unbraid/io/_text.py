@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 
 import chardet
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 from unbraid.io._notes import Notes
 
 # What spreadsheets write. Among all code pages, a few accents are too little to go by.

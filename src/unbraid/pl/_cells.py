@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from scipy import sparse
 
-from unbraid._core._checks import InputError, require_column
+from unbraid._runtime._checks import InputError, require_column
 from unbraid.pl._common import legend_width, literal_names, new_axes, palette
 from unbraid.pp._identifiers import gene_symbols
 

@@ -15,7 +15,7 @@ from matplotlib.collections import QuadMesh
 from matplotlib.colors import to_rgba_array
 from matplotlib.text import Text
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 MAX_VECTOR_POINTS = 2000
 P = ParamSpec("P")

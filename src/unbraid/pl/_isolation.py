@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pl._common import draw_matrix, literal_names, new_axes
 
 _Q = 0.05

@@ -8,7 +8,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from unbraid import tl
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.pl._common import draw_calls, literal_names, new_axes
 from unbraid.pp import gene_symbols
 from unbraid.tl._bulk import known_types

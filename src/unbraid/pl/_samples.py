@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from unbraid import tl
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pl._common import (
     MAX_VECTOR_POINTS,
     color_bar,

@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from sklearn.decomposition import PCA
 
-from unbraid._core._checks import InputError, require_column
+from unbraid._runtime._checks import InputError, require_column
 from unbraid.pl._common import (
     MAX_VECTOR_POINTS,
     color_bar,

@@ -9,8 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._limits import require_bulk_fits
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._limits import require_bulk_fits
 from unbraid.pp import _keys
 from unbraid.pp._genes import is_technical, lacks_symbols, select_genes
 from unbraid.pp._identifiers import gene_identifiers

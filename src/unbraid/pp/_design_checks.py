@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.pp import _keys
 from unbraid.pp._labels import TREATED, names_condition
 from unbraid.pp._pseudobulk import as_labels

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pp._pseudobulk import as_labels
 
 _UNLABELLED = re.compile(

@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.io._names import SYMBOL_HEADINGS, fold
 from unbraid.pp._identifiers import Genes, approved_symbols, as_var, gene_identifiers, without_version
 

@@ -9,8 +9,8 @@ from anndata import AnnData
 from scipy import sparse
 from tqdm.auto import tqdm
 
-from unbraid._core._backed import read_rows
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._backed import read_rows
+from unbraid._runtime._checks import InputError, examples
 from unbraid.pp._genes import RIBOSOMAL
 from unbraid.pp._identifiers import gene_symbols
 from unbraid.pp._units import declared_unit, has_one_depth, require_linear, row_totals, summarise

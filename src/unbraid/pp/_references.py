@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.pp._genes import is_technical
 from unbraid.pp._labels import harmonise, other_labels, read_labels
 from unbraid.pp._matching import align_reference

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from unbraid._core._checks import examples
+from unbraid._runtime._checks import examples
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._quality import KEPT, LEFT_OUT, assess_samples
 from unbraid.pp._replicates import find_libraries, fingerprints

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 
 Unit = Literal["counts", "tpm", "cpm", "fpkm", "array"]
 

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 
 from unbraid import pl, tl
-from unbraid._core._checks import InputError, require_column
+from unbraid._runtime._checks import InputError, require_column
 from unbraid.pl._samples import MAX_GROUPS
 from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels

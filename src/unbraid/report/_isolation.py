@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 
 from unbraid import pl, tl
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 from unbraid.pp._identifiers import gene_symbols
 from unbraid.report._page import Q, as_image, require_free, write_page
 

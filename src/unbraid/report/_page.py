@@ -19,8 +19,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 
-from unbraid._core._checks import InputError
-from unbraid._core._output import move_in, scratch_folder
+from unbraid._runtime._checks import InputError
+from unbraid._runtime._output import move_in, scratch_folder
 
 Q = 0.05
 """Genes and proportions under this q-value count as changed."""

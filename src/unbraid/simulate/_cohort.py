@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 _NAMES = ("Monocytes", "T cells", "B cells", "NK cells")
 _PLATFORM_SD, _SUBJECT_SD, _SAMPLE_SD = 0.5, 0.12, 0.08

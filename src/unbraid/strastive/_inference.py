@@ -9,14 +9,14 @@ import torch
 from sparse import GCXS, concatenate
 from torch import Tensor
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._sparse import SparseRows
+from unbraid._runtime._checks import InputError, examples
 from unbraid.strastive._inputs import Inputs
 from unbraid.strastive._module import SPACES, Batch, StrastiveModule
 from unbraid.strastive.data._cells import CHUNK_SIZE, Cells
 from unbraid.strastive.data._covariates import Covariate, as_text
 from unbraid.strastive.data._fields import NO_BATCH
 from unbraid.strastive.data._study import filled
+from unbraid.strastive.kernels._sparse import SparseRows
 
 QUERY = "query"
 """The batch of a query that names none."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unbraid._core._compiled import Backward, WrittenOut, can_use_kernels
-from unbraid._core._sparse import SparseRows
-from unbraid.strastive import _input_kernels as kernels
 from unbraid.strastive.data._cells import Detection
+from unbraid.strastive.kernels import _input_kernels as kernels
+from unbraid.strastive.kernels._compiled import Backward, WrittenOut, can_use_kernels
+from unbraid.strastive.kernels._sparse import SparseRows
 
 MAX_DEPTH = 1e4
 MAX_SPARSE_DENSITY = 0.4

@@ -15,12 +15,10 @@ from anndata import AnnData
 from mudata import MuData
 from sparse import GCXS
 
-from unbraid._core._checks import InputError, examples, require_column
-from unbraid._core._devices import choose_device
-from unbraid._core._likelihoods import Likelihood
-from unbraid._core._saving import SafeSaving
-from unbraid._core._sparse import SparseRows
-from unbraid._core._training import seeded
+from unbraid._runtime._checks import InputError, examples, require_column
+from unbraid._runtime._devices import choose_device
+from unbraid._runtime._saving import SafeSaving
+from unbraid._runtime._training import seeded
 from unbraid.strastive import _saved
 from unbraid.strastive._inference import QUERY, Inference, Scores, draw, nuisance_design
 from unbraid.strastive._module import SPACES, StrastiveModule
@@ -47,6 +45,8 @@ from unbraid.strastive.data._identity import Identity
 from unbraid.strastive.data._loader import Examples
 from unbraid.strastive.data._split import PARTS, donor_folds, split_cells
 from unbraid.strastive.data._study import ALL, Study, cell_types
+from unbraid.strastive.kernels._likelihoods import Likelihood
+from unbraid.strastive.kernels._sparse import SparseRows
 
 _SAMPLE_SIZE = 10_000
 _DEFAULT_FOLDS = 4

@@ -7,11 +7,11 @@ from scvi.module.base import BaseModuleClass, LossOutput
 from torch import Tensor, nn
 from torch.distributions import Gamma
 
-from unbraid._core._likelihoods import CountDecoder, Likelihood
-from unbraid._core._sparse import SparseRows
 from unbraid.strastive._independence import squared_distances
 from unbraid.strastive._inputs import Dropout, GeneLayer, Inputs, Normaliser
 from unbraid.strastive.data._covariates import Covariate, Space
+from unbraid.strastive.kernels._likelihoods import CountDecoder, Likelihood
+from unbraid.strastive.kernels._sparse import SparseRows
 
 Batch = dict[str, Any]
 SPACES: tuple[Space, Space] = ("target", "background")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from scvi.train import TrainingPlan
 from torch import Tensor
 
-from unbraid._core._ranks import gather_rows
+from unbraid._runtime._ranks import gather_rows
 from unbraid.strastive._independence import dependence, paper_hsic
 from unbraid.strastive._module import SPACES, Batch, StrastiveModule
 

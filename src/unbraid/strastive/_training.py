@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scvi.model.base import BaseModelClass
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._training import fit
+from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._training import fit
 from unbraid.strastive._options import refuse
 from unbraid.strastive._plan import Objective, RestoreBest, StopAfterWarmUp, StrastivePlan
 from unbraid.strastive.data._loader import DonorSplitter, Examples

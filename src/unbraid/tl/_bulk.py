@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pp import _keys
 from unbraid.tl._enrichment import GeneSets, StrPath, pathways
 

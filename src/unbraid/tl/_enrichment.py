@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.io._lookups import read_homologs, read_sets
 from unbraid.pp._matching import align_genes
 

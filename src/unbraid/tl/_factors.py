@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
-from unbraid._core._checks import require_column
+from unbraid._runtime._checks import require_column
 from unbraid.tl._bulk import scored_samples, stored
 
 

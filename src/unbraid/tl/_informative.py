@@ -5,7 +5,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 _CHUNK_SIZE = 2048
 

@@ -9,8 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._core._backed import read_rows
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._backed import read_rows
+from unbraid._runtime._checks import InputError, examples
 
 
 class _WritableFrame(pd.DataFrame):

@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 from sklearn.model_selection import ShuffleSplit
 from sklearn.naive_bayes import GaussianNB
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.tl._bulk import scored_samples
 
 SPACES = ("sample", "perturbation", "technology", "slack", "proportions")

@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import linalg, stats
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 
 
 def treatment_effect(

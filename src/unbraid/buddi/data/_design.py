@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from formulaic import model_matrix
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pp._pseudobulk import as_labels
 
 MIN_SUBJECTS = 2

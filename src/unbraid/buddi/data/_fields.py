@@ -9,8 +9,8 @@ from anndata import AnnData
 from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager, fields
 
-from unbraid._core._checks import InputError, examples, require_column
-from unbraid._core._limits import MAX_SAMPLES
+from unbraid._runtime._checks import InputError, examples, require_column
+from unbraid._runtime._limits import MAX_SAMPLES
 from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._units import check_expression

@@ -11,7 +11,7 @@ from anndata import AnnData
 from scipy import sparse
 from torch import Tensor
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.buddi.data._study import Metadata, Study, tensor
 from unbraid.pp import _keys
 from unbraid.pp._matching import align_genes

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 
-from unbraid._core._ranks import own_share, shared_rng, world_size
+from unbraid._runtime._ranks import own_share, shared_rng, world_size
 from unbraid.buddi.data._study import Study, tensor
 from unbraid.pp._units import per_million
 

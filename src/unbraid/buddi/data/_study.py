@@ -12,7 +12,7 @@ from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager
 from torch import Tensor
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.buddi._constants import MIN_READS
 from unbraid.buddi.data._design import Coding, Design, read_coding, read_design
 from unbraid.buddi.data._fields import PROPORTIONS, SAMPLE, TECHNOLOGY, read_labels, read_sheet

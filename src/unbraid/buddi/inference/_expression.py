@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.buddi._constants import N_WITHIN
 from unbraid.buddi._dense import DenseModule
 from unbraid.buddi._module import BuDDIModule, log_counts

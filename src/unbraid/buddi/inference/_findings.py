@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from unbraid._core._bulk_test import compare_bulk
+from unbraid._stats._bulk_test import compare_bulk
 from unbraid.buddi._constants import MIN_READS
 from unbraid.buddi.data._study import Metadata, Study, tensor
 from unbraid.buddi.inference._analysis import Analysis, Answer, calibration

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unbraid._core._checkpoints import read_checkpoint, replace_checkpoint
+from unbraid._runtime._checkpoints import read_checkpoint, replace_checkpoint
 
 
 class Stages:

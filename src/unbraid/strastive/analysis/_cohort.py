@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.strastive._inference import Inference, Latents, Scores
 from unbraid.strastive._options import require_choice
 from unbraid.strastive.analysis._expression import Response

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from unbraid._core._checks import InputError, require_column
+from unbraid._runtime._checks import InputError, require_column
 from unbraid.pp._identifiers import gene_symbols
 from unbraid.strastive._inference import Inference
 from unbraid.strastive._options import require_choice

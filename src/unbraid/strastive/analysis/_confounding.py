@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import examples
+from unbraid._runtime._checks import examples
 from unbraid.strastive.analysis._permutation import ALPHA, Relabellings, find_units, p_value, unit_labels, unit_means
 from unbraid.strastive.data._study import Study, determines
 

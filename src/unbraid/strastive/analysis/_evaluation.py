@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.decomposition import PCA
 
-from unbraid._core._checks import examples
+from unbraid._runtime._checks import examples
 from unbraid.strastive._inference import Latents, Scores
 from unbraid.strastive.analysis._permutation import ALPHA, find_units, unit_labels, unit_means
 from unbraid.strastive.analysis._probes import MAX_FITTING_CELLS, boosted_trees, edge_test, fit_ridge, score

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 from unbraid.strastive.analysis._permutation import ALPHA
 from unbraid.strastive.data._covariates import Covariate
 from unbraid.strastive.data._study import ALL, Study

@@ -8,7 +8,7 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import pdist, squareform
 from sklearn.metrics import silhouette_score
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 from unbraid.strastive.analysis._gene_tests import gene_effects
 from unbraid.strastive.analysis._permutation import ALPHA, p_value
 from unbraid.strastive.data._covariates import Covariate

@@ -11,8 +11,8 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from unbraid._core._backed import read_rows
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._backed import read_rows
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pp._identifiers import gene_identifiers
 from unbraid.pp._matching import align_genes
 from unbraid.strastive.data._covariates import as_text

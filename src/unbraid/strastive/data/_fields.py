@@ -13,7 +13,7 @@ from scvi.data import AnnDataManager
 from scvi.data._manager import AnnDataManagerValidationCheck
 from scvi.data.fields import BaseAnnDataField, LayerField, MuDataLayerField
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.strastive.data._cells import Data, Labels, Source
 from unbraid.strastive.data._covariates import Covariate, Role, describe, is_quantity
 

@@ -12,12 +12,12 @@ from lightning import LightningDataModule
 from scipy import sparse
 from torch.utils.data import DataLoader
 
-from unbraid._core._ranks import own_share, shared_rng
-from unbraid._core._sparse import SparseRows
+from unbraid._runtime._ranks import own_share, shared_rng
 from unbraid.strastive._module import Batch
 from unbraid.strastive.data._cells import Cells
 from unbraid.strastive.data._covariates import Covariate
 from unbraid.strastive.data._study import Study, group_codes
+from unbraid.strastive.kernels._sparse import SparseRows
 
 MAX_WEIGHT = 5.0
 POOL_NONZEROS = 24_000_000

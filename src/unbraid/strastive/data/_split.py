@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
-from unbraid._core._splits import deal_folds, draw_evenly, order_by_target
+from unbraid._runtime._checks import InputError, examples
 from unbraid.strastive.data._covariates import Covariate
+from unbraid.strastive.data._strata import deal_folds, draw_evenly, order_by_target
 from unbraid.strastive.data._study import Study
 
 PARTS = ("train", "validation", "test")

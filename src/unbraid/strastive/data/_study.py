@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 from scvi.data import AnnDataManager
 
-from unbraid._core._checks import InputError, examples, require_column
+from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.strastive.data._cells import Cells
 from unbraid.strastive.data._covariates import Covariate, Role, as_text, spelling_key
 from unbraid.strastive.data._fields import covariate_keys, read_setup

@@ -11,8 +11,8 @@ from numpy import float32 as f32
 from numpy import uint32 as u32
 from numpy import uint64 as u64
 
-from unbraid._core._arithmetic import log
-from unbraid._core._compiled import inline, kernel, parallel_kernel
+from unbraid.strastive.kernels._arithmetic import log
+from unbraid.strastive.kernels._compiled import inline, kernel, parallel_kernel
 
 _CELLS_AT_ONCE = 4
 _GENES_AT_ONCE = 512

@@ -14,8 +14,8 @@ from numpy import int32 as i32
 from numpy import uint32 as u32
 from numpy import uint64 as u64
 
-from unbraid._core._arithmetic import exp, log
-from unbraid._core._compiled import inline, parallel_kernel
+from unbraid.strastive.kernels._arithmetic import exp, log
+from unbraid.strastive.kernels._compiled import inline, parallel_kernel
 
 CELLS_AT_ONCE = 8
 

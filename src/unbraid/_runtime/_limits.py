@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 MAX_SAMPLES = 20_000
 MAX_GENES = 100_000

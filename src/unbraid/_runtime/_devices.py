@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 Devices = int | list[int] | str
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, softplus
 
-from unbraid._core import _likelihood_kernels
-from unbraid._core._compiled import Backward, WrittenOut, can_use_kernels, matmul
-from unbraid._core._sparse import SparseRows
+from unbraid.strastive.kernels import _likelihood_kernels
+from unbraid.strastive.kernels._compiled import Backward, WrittenOut, can_use_kernels, matmul
+from unbraid.strastive.kernels._sparse import SparseRows
 
 Likelihood = Literal["zinb", "nb", "poisson"]
 

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse, special
 from torch import Tensor
 
-from unbraid._core._compiled import kernel
+from unbraid.strastive.kernels._compiled import kernel
 
 _LARGE_COUNT = 64
 _NORMAL_QUANTILES = special.ndtri((np.arange(1024) + 0.5) / 1024)

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 import pandas as pd
 
-from unbraid._core._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples
 
 StrPath = str | os.PathLike[str]
 

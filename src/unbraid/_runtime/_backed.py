@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 _MAX_GAP = 128
 _MAX_SPAN = 2048

@@ -20,11 +20,11 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from scvi.model.base import BaseModelClass
 from scvi.train import SaveCheckpoint, Trainer
 
-from unbraid._core._checkpoints import Progress, Snapshots, read_checkpoint
-from unbraid._core._checks import InputError
-from unbraid._core._devices import Devices, choose_accelerator
-from unbraid._core._ranks import world_size
-from unbraid._core._saving import read_weights
+from unbraid._runtime._checkpoints import Progress, Snapshots, read_checkpoint
+from unbraid._runtime._checks import InputError
+from unbraid._runtime._devices import Devices, choose_accelerator
+from unbraid._runtime._ranks import world_size
+from unbraid._runtime._saving import read_weights
 
 _UNHELPFUL_WARNINGS = (
     ".*does not have many workers",

@@ -11,7 +11,7 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from unbraid._core._checks import InputError
+from unbraid._runtime._checks import InputError
 
 
 def read_checkpoint(path: Path, map_location: str | None = None) -> Any:

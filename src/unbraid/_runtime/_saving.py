@@ -20,9 +20,9 @@ from safetensors.torch import save as serialize
 from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
-from unbraid._core._checks import InputError
-from unbraid._core._devices import choose_device
-from unbraid._core._output import (
+from unbraid._runtime._checks import InputError
+from unbraid._runtime._devices import choose_device
+from unbraid._runtime._output import (
     StrPath,
     checksum,
     move_in,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import float32 as f32
 from numpy import int32 as i32
 
-from unbraid._core._compiled import inline
+from unbraid.strastive.kernels._compiled import inline
 
 
 @inline

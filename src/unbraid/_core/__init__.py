@@ -1,1 +1,0 @@
-"""What both models need. Nothing here imports the rest of the package."""

@@ -1,0 +1,1 @@
+"""Saving, output, training, devices and limits, for both models."""

@@ -1,0 +1,1 @@
+"""Statistical tools that both models use."""

@@ -1,0 +1,1 @@
+"""Compiled loops for the CPU, and the likelihoods that use them."""
