@@ -50,7 +50,7 @@ def test_only_large_data_stored_by_cell_stay_on_disk(tmp_path, data, monkeypatch
     data.layers["by_gene"] = data.X.tocsc()
     data.write_h5ad(tmp_path / "c.h5ad")
     assert sparse.issparse(read_cells(tmp_path / "c.h5ad", backed="auto").X)
-    monkeypatch.setattr("unbraid.io._stored.LARGE_BYTES", 10)
+    monkeypatch.setattr("unbraid.io._scverse.LARGE_BYTES", 10)
     cells = read_cells(tmp_path / "c.h5ad", backed="auto")
     assert not sparse.issparse(cells.X)
     assert cells.layers["by_gene"].toarray().tolist() == read_bulk(tmp_path / "c.h5ad").X.tolist() == VALUES

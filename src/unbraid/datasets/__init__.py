@@ -1,7 +1,15 @@
 """Public data, downloaded once."""
 
-from unbraid.datasets._bulk import arunachalam, fadista, hallmark, linsley
-from unbraid.datasets._cells import baron, heart_atlas, kang, pbmc3k, segerstolpe, sun_merfish, tabula_muris_senis
+from unbraid.datasets._bulk_studies import arunachalam, fadista, hallmark, linsley
+from unbraid.datasets._cell_studies import (
+    baron,
+    heart_atlas,
+    kang,
+    pbmc3k,
+    segerstolpe,
+    sun_merfish,
+    tabula_muris_senis,
+)
 
 __all__ = [
     "arunachalam",

@@ -9,7 +9,7 @@ import pandas as pd
 
 from unbraid._runtime._checks import InputError, examples
 from unbraid._runtime._limits import require_bulk_size, require_memory
-from unbraid.io._formats import Expression, Options, read_expression
+from unbraid.io._expression_tables import Expression, Options, read_expression
 from unbraid.io._grid import clean
 from unbraid.io._names import sample_of_file
 from unbraid.io._notes import Notes

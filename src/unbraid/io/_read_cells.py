@@ -13,10 +13,10 @@ from mudata import MuData
 from scipy import sparse
 
 from unbraid._runtime._checks import InputError, examples
-from unbraid.io._formats import Options, read_expression
-from unbraid.io._labels import add_labels
+from unbraid.io._barcode_labels import add_labels
+from unbraid.io._expression_tables import Options, read_expression
 from unbraid.io._notes import Notes, repeats_allowed
-from unbraid.io._stored import is_scverse, library_errors, read_stored, streamable
+from unbraid.io._scverse import is_scverse, library_errors, read_stored, streamable
 from unbraid.io._text import read_lines
 
 _ROWS_CHECKED = 200

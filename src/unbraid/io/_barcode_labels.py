@@ -13,7 +13,7 @@ from unbraid._runtime._checks import InputError, examples
 from unbraid.io._grid import WORKBOOKS
 from unbraid.io._names import BARCODE_HEADINGS
 from unbraid.io._notes import Notes
-from unbraid.io._samples import load_sheet
+from unbraid.io._sheets import load_sheet
 from unbraid.io._text import read_lines
 
 _TABLE = re.compile(r"(?!\.|~\$|.*(features|genes)\.).*\.(csv|tsv|txt)(\.gz)?", re.IGNORECASE)

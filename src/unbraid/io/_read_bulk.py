@@ -12,14 +12,14 @@ from scipy import sparse
 
 from unbraid._runtime._checks import InputError, examples
 from unbraid._runtime._limits import require_bulk_size, require_memory
+from unbraid.io._expression_tables import STRANDS, Options, Strand, Unit, read_expression
 from unbraid.io._folder import read_folder
-from unbraid.io._formats import STRANDS, Options, Strand, Unit, read_expression
 from unbraid.io._join import join_sheet, refuse_transposed
 from unbraid.io._names import SUMMARY_ROW
 from unbraid.io._notes import Notes, repeats_allowed
 from unbraid.io._numbers import DecimalMark
-from unbraid.io._samples import load_sheet
-from unbraid.io._stored import is_scverse, read_stored
+from unbraid.io._scverse import is_scverse, read_stored
+from unbraid.io._sheets import load_sheet
 
 _MONTH = "(jan|feb|mar|mär|mrz|apr|may|mai|jun|jul|aug|sep|set|oct|okt|out|nov|dec|dez|dic|déc)(ch|s|z|t)?"
 _DATE = re.compile(

@@ -9,7 +9,7 @@ from anndata import AnnData
 from unbraid._runtime._checks import InputError
 from unbraid.datasets._download import Downloads, Folder, columns, prepared
 from unbraid.io import read_bulk, read_samples
-from unbraid.io._formats import Unit
+from unbraid.io._expression_tables import Unit
 from unbraid.io._notes import repeats_allowed
 from unbraid.pp._identifiers import gene_symbols
 from unbraid.pp._matching import sum_duplicate_genes
