@@ -4,11 +4,14 @@ import json
 import subprocess
 import sys
 
+import mudata
+import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 
 from unbraid import InputError
-from unbraid._runtime._output import RECORD, output_folder, write_table
+from unbraid._runtime._output import RECORD, output_folder, write_h5mu, write_table
 from unbraid.cli import main
 
 
@@ -69,6 +72,28 @@ def test_a_record_cannot_reach_outside_its_folder(tmp_path):
     (tmp_path / "b" / "fit.csv").unlink()
     write(tmp_path / "b", {}, overwrite=True)
     assert content(tmp_path) == {"a/fit.csv": "a"}
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_a_link_with_the_name_of_the_record_leaves_its_target_whole(tmp_path, link):
+    (tmp_path / "thesis.txt").write_text("mine")
+    (tmp_path / "out").mkdir()
+    getattr(tmp_path / "out" / RECORD, link)(tmp_path / "thesis.txt")
+    write(tmp_path / "out", {"fit.csv": "new"})
+    assert content(tmp_path) == {"thesis.txt": "mine", "out/fit.csv": "new"}
+
+
+@pytest.mark.parametrize(
+    ("out", "options"),
+    [("loop", {}), ("loop/results", {}), ("out", {"inputs": ["loop"]}), ("out", {"checkpoints": "loop"})],
+)
+def test_a_loop_of_links_is_named(tmp_path, monkeypatch, out, options):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "loop").symlink_to("back")
+    (tmp_path / "back").symlink_to("loop")
+    with pytest.raises(InputError, match=r"loop.*points back to itself"):
+        write(out, {"fit.csv": "new"}, **options)
 
 
 def test_an_earlier_result_that_is_now_an_input_is_not_replaced(tmp_path):
@@ -141,14 +166,29 @@ def test_sigterm_is_a_failure_and_leaves_nothing(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX limits")
-@pytest.mark.parametrize("write", ["write_h5ad(data, path, compression='gzip')", "write_h5ad_blocks([data] * 3, path)"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "write_h5ad(data, path, compression='gzip')",
+        "write_h5ad_blocks([data] * 3, path)",
+        "write_h5mu(MuData({'rna': data}), path)",
+    ],
+)
 def test_a_limit_on_file_size_ends_in_a_message(tmp_path, write):
     before = "import anndata, numpy, resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
-    before += "; from unbraid._runtime._output import write_h5ad_blocks"
+    before += "; from unbraid._runtime._output import write_h5ad_blocks, write_h5mu; from mudata import MuData"
+    before += "; import warnings; warnings.simplefilter('ignore', FutureWarning)"
     body = f"data, path = anndata.AnnData(numpy.random.rand(3000, 500)), folder / 'results.h5ad'; {write}"
     result = run_command(body, tmp_path, before)
     assert (result.returncode, result.stderr) == (1, "Error: [Errno 27] File too large\n")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning:mudata")
+def test_mudata_is_written_as_mudata_reads_it(tmp_path):
+    write_h5mu(mudata.MuData({"rna": AnnData(np.eye(2))}), tmp_path / "cells.h5mu", compression="gzip")
+    assert (tmp_path / "cells.h5mu").read_bytes().startswith(b"MuData")
+    assert mudata.read_h5mu(tmp_path / "cells.h5mu")["rna"].X.tolist() == [[1, 0], [0, 1]]
 
 
 def test_a_number_of_reads_keeps_every_digit(tmp_path):

@@ -17,6 +17,7 @@ from scvi.model.base import BaseModelClass
 from scvi.train import SaveCheckpoint
 
 from unbraid import InputError
+from unbraid._runtime._devices import choose_accelerator
 from unbraid._runtime._saving import SafeSaving
 from unbraid._runtime._training import fit, seeded
 
@@ -155,6 +156,28 @@ def test_a_gpu_that_cannot_start_leaves_the_cpu(toy, monkeypatch):
         assert toy.train() == 5
     with pytest.raises(InputError, match=r"too old.*--accelerator cpu"):
         toy.train(accelerator="gpu")
+
+
+@pytest.mark.parametrize("accelerator", ["mps", "gpu"])
+def test_on_a_mac_a_model_in_double_precision_runs_on_the_cpu(toy, tmp_path, monkeypatch, accelerator):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(InputError, match="--accelerator cpu"):
+        toy.train(accelerator=accelerator)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert choose_accelerator(accelerator, toy.module) == "mps"
+    monkeypatch.setattr(torch.nn.Linear, "needs_float64", True, raising=False)
+    with pytest.warns(UserWarning, match="double precision.*CPU is used"):
+        assert toy.train(accelerator=accelerator) == 5
+    toy.save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="double precision.*CPU is used"):
+        assert Toy.load(tmp_path / "model", accelerator=accelerator).module.weight.device.type == "cpu"
+
+
+def test_the_data_are_saved_with_anndatas_options(toy, tmp_path):
+    toy.adata.X = sparse.csr_matrix(toy.adata.X)
+    toy.save(tmp_path, save_anndata=True, as_dense=["X"], compression="gzip")
+    np.testing.assert_array_equal(Toy.load(tmp_path).adata.X, toy.adata.X.toarray(), strict=True)
 
 
 def test_gradients_are_clipped_and_training_stops_early(toy):

@@ -8,9 +8,24 @@ from unbraid._runtime._checks import InputError
 
 Devices = int | list[int] | str
 
+_USE_CPU = "Use `--accelerator cpu`, or `accelerator='cpu'` in Python."
 
-def choose_accelerator(accelerator: str = "auto") -> str:
-    """Return Lightning's name of the accelerator. "auto" is CUDA if it starts, and otherwise the CPU."""
+
+def choose_accelerator(accelerator: str = "auto", module: object = None) -> str:
+    """Return Lightning's name of the accelerator. "auto" is CUDA if it starts, and otherwise the CPU.
+
+    Apple's GPU has no float64, so a `module` whose attribute `needs_float64` is true gets the CPU in its place.
+    """
+    name = _available(accelerator)
+    if name == "mps" and getattr(module, "needs_float64", False):
+        warnings.warn("This model needs double precision, which Apple's GPU lacks, so the CPU is used.", stacklevel=1)
+        return "cpu"
+    return name
+
+
+def _available(accelerator: str) -> str:
+    if accelerator == "mps" and not torch.backends.mps.is_available():
+        raise InputError(f"Apple's GPU (mps) is not available here. {_USE_CPU}")
     if accelerator not in ("auto", "gpu", "cuda"):
         return accelerator
     fault = "torch finds none"
@@ -27,10 +42,10 @@ def choose_accelerator(accelerator: str = "auto") -> str:
         return "cpu"
     if accelerator == "gpu" and torch.backends.mps.is_available():
         return "mps"
-    raise InputError(f"No GPU can be used: {fault}. Use `--accelerator cpu`, or `accelerator='cpu'` in Python.")
+    raise InputError(f"No GPU can be used: {fault}. {_USE_CPU}")
 
 
-def choose_device(accelerator: str = "auto", device: int | str = "auto") -> torch.device:
-    """Return one device. `device` is its index."""
-    name = choose_accelerator(accelerator)
+def choose_device(accelerator: str = "auto", device: int | str = "auto", module: object = None) -> torch.device:
+    """Return one device for `module`. `device` is its index."""
+    name = choose_accelerator(accelerator, module)
     return torch.device("cpu") if name == "cpu" else torch.device(name, 0 if device == "auto" else int(device))

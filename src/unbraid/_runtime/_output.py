@@ -58,7 +58,8 @@ def output_folder(
     Enter it before long work. A record lists the results with their checksums. With `overwrite`, the files of the
     earlier record are replaced or removed, all of them. Any other file is left alone, and refused if it is in the way.
     """
-    target, inputs = Path(path).resolve(), list(inputs)
+    target = real_path(path)
+    inputs = list(inputs)
     require_empty(path, overwrite, checkpoints)
     earlier_command, earlier = _read_record(target)
     if command == "predict" and earlier_command not in (None, command):
@@ -66,27 +67,41 @@ def output_folder(
             f"{path} holds the results of `unbraid {earlier_command}`. Write predictions to another folder."
         )
     require_replaceable(target, RESULT_FILES[command], earlier, inputs)
+    if (target / RECORD).is_dir():
+        raise InputError(f"{target / RECORD} is a folder, where the list of results must go. Move it away.")
     with scratch_folder(target) as scratch:
         yield scratch
         (scratch / RECORD).unlink(missing_ok=True)
         written = checksums(scratch)
-        _write_record(scratch, command, written)
+        _write_record(scratch / RECORD, command, written)
         with kept_on_failure(scratch):
             require_replaceable(target, [name for name, _ in written], earlier, inputs)
             # A run that is killed among the moves must leave a record of both runs' files.
             target.mkdir(parents=True, exist_ok=True)
-            _write_record(target, command, earlier | written)
+            # Renamed into place like every result: to write there would follow a link to a file of the user's.
+            interim = scratch / f"{RECORD}.interim"
+            _write_record(interim, command, earlier | written)
+            interim.replace(target / RECORD)
             move_in(scratch, target, earlier)
+
+
+def real_path(path: StrPath) -> Path:
+    """Return the absolute path, with its links followed. Refuse a loop of links."""
+    real = Path(os.path.realpath(Path(path).expanduser()))
+    if any(map(os.path.islink, (real, *real.parents))):
+        raise InputError(f"{path} leads to a link that points back to itself. Mend the link, or name another path.")
+    return real
 
 
 def require_empty(path: StrPath, overwrite: bool, checkpoints: StrPath | None = None) -> None:
     """Refuse a folder that holds files, unless `overwrite`. Checkpoints and the scratch of killed runs do not count."""
-    target = Path(path).resolve()
+    target = real_path(path)
     if target.exists() and not target.is_dir():
         raise InputError(f"{path} is a file. Name a folder to write to.")
+    resumed = None if checkpoints is None else real_path(checkpoints)
     for folder, folders, files in () if overwrite else os.walk(target):
         folders[:] = [name for name in folders if not _SCRATCH.fullmatch(name)]
-        resumable = checkpoints is not None and Path(folder).is_relative_to(Path(checkpoints).resolve())
+        resumable = resumed is not None and Path(folder).is_relative_to(resumed)
         if any(name != RECORD and not (resumable and name.endswith((".ckpt", ".partial"))) for name in files):
             raise InputError(
                 f"{path} already holds files. Name another folder, or ask to overwrite "
@@ -100,11 +115,11 @@ def require_replaceable(
     """Refuse unless `names` can be written, and the `earlier` (name, checksum) removed, with no loss to the user."""
     names = {*names, *(name for name, _ in earlier)}
     taken = sorted(name for name in names if os.path.lexists(target / name))
-    for source in (Path(source).expanduser().resolve() for source in inputs if source is not None):
+    for source in (real_path(source) for source in inputs if source is not None):
         # The results may lie in a subfolder of an input folder, but an input among the results must stay.
         holds_results = source in target.parents
         for name in taken:
-            file = (target / name).resolve()
+            file = real_path(target / name)
             if (
                 source.exists()
                 and file.exists()
@@ -180,14 +195,14 @@ def _read_record(folder: Path) -> tuple[str | None, set[tuple[str, str]]]:
     """Return the command and its files. A record that is damaged, or points outside the folder, vouches for none."""
     try:
         record = json.loads((folder / RECORD).read_bytes())
-        inside = [entry for entry in record["files"] if folder in (folder / entry[0]).resolve().parents]
+        inside = [entry for entry in record["files"] if folder in real_path(folder / entry[0]).parents]
         return record["command"], {(name, digest) for name, digest in inside}
     except (OSError, ValueError, KeyError, TypeError):
         return None, set()
 
 
-def _write_record(folder: Path, command: str, files: Collection[tuple[str, str]]) -> None:
-    (folder / RECORD).write_text(json.dumps({"command": command, "files": sorted(files)}, indent=1), encoding="utf-8")
+def _write_record(path: Path, command: str, files: Collection[tuple[str, str]]) -> None:
+    path.write_text(json.dumps({"command": command, "files": sorted(files)}, indent=1), encoding="utf-8")
 
 
 def write_table(table: pd.DataFrame, path: StrPath, *, index: bool = False, append: bool = False) -> None:
@@ -210,6 +225,10 @@ class _ForgivingFile(io.BufferedRandom):
 
     error: OSError | None = None
 
+    def __fspath__(self) -> str:
+        """Let mudata, which gives this object to h5py, also open the file by name to write its header."""
+        return os.fspath(self.name)
+
     def _attempt(self, method: str, *args: Any) -> Any:
         try:
             return 0 if self.error else getattr(super(), method)(*args)
@@ -231,32 +250,52 @@ class _ForgivingFile(io.BufferedRandom):
 
 
 @contextmanager
-def _hdf5(path: StrPath) -> Iterator[tuple[Any, _ForgivingFile]]:
-    import h5py
-
+def _file_for_hdf5(path: StrPath) -> Iterator[_ForgivingFile]:
+    """Open a new file, and raise its first failed write once HDF5 has closed it."""
     with _ForgivingFile(io.FileIO(path, "w+")) as file:
         try:
-            with h5py.File(file, "w") as store:
-                yield store, file
+            yield file
         finally:
             if file.error:
                 raise file.error
 
 
-def write_h5ad(adata: Any, path: StrPath, **dataset_kwargs: Any) -> None:
-    """Write an AnnData. A full disk or a limit on file size raises `OSError`."""
-    from anndata.io import write_elem
+def write_h5ad(
+    adata: Any,
+    path: StrPath,
+    *,
+    as_dense: str | Iterable[str] = (),
+    convert_strings_to_categoricals: bool = True,
+    **dataset_kwargs: Any,
+) -> None:
+    """Write an AnnData, with the options of its own `write`. A full disk or a limit on file size raises `OSError`."""
+    import h5py
+    from anndata.io import read_elem, write_elem
 
-    adata.strings_to_categoricals()
-    with _hdf5(path) as (store, _):
+    if convert_strings_to_categoricals:
+        adata.strings_to_categoricals()
+    with _file_for_hdf5(path) as file, h5py.File(file, "w") as store:
         write_elem(store, "/", adata, dataset_kwargs=dataset_kwargs)
+        for name in [as_dense] if isinstance(as_dense, str) else as_dense:
+            key = name.replace(".", "/")
+            if isinstance(store[key], h5py.Group):
+                write_elem(store, key, read_elem(store[key]).toarray(), dataset_kwargs=dataset_kwargs)
+
+
+def write_h5mu(mdata: Any, path: StrPath, **dataset_kwargs: Any) -> None:
+    """Write a MuData. A full disk or a limit on file size raises `OSError`."""
+    import mudata
+
+    with _file_for_hdf5(path) as file:
+        mudata.write_h5mu(file, mdata, **dataset_kwargs)
 
 
 def write_h5ad_blocks(blocks: Iterable[Any], path: StrPath) -> None:
     """Write AnnDatas with the same genes and dense `X` and layers as one, with a single block in memory at a time."""
+    import h5py
     from anndata.io import write_elem
 
-    with _hdf5(path) as (store, file):
+    with _file_for_hdf5(path) as file, h5py.File(file, "w") as store:
         rows: list[pd.DataFrame] = []
         for block in blocks:
             if not rows:

@@ -26,10 +26,12 @@ from unbraid._runtime._output import (
     StrPath,
     checksum,
     move_in,
+    real_path,
     require_empty,
     require_replaceable,
     scratch_folder,
     write_h5ad,
+    write_h5mu,
 )
 
 FORMAT_VERSION = 2
@@ -110,7 +112,7 @@ def _earlier_files(folder: Path, prefix: str) -> set[tuple[str, str]]:
 
 
 def _read(dir_path: StrPath, prefix: str | None) -> dict[str, Any]:
-    path = Path(dir_path) / f"{prefix or ''}{MODEL_FILE}"
+    path = Path(dir_path).expanduser() / f"{prefix or ''}{MODEL_FILE}"
     if not path.is_file():
         raise InputError(f"{dir_path} is not a saved unbraid model: it has no {path.name}.")
     try:
@@ -211,7 +213,8 @@ class SafeSaving(BaseModelClass):
         text = json.dumps(_encode(content, tensors))
 
         require_empty(dir_path, overwrite)
-        target, prefix = Path(dir_path).resolve(), prefix or ""
+        target = real_path(dir_path)
+        prefix = prefix or ""
         data_name = "mdata.h5mu" if isinstance(self.adata, mudata.MuData) else "adata.h5ad"
         data_path, earlier, data_files = target / f"{prefix}{data_name}", _earlier_files(target, prefix), {}
         if self._data_file == data_path and data_path.exists() and not save_anndata:
@@ -224,13 +227,8 @@ class SafeSaving(BaseModelClass):
         require_replaceable(target, names, earlier, [getattr(self.adata, "filename", None)])
         with scratch_folder(target) as scratch:
             if save_anndata:
-                if isinstance(self.adata, mudata.MuData) or set(anndata_write_kwargs) - {
-                    "compression",
-                    "compression_opts",
-                }:
-                    self.adata.write(scratch / data_path.name, **anndata_write_kwargs)
-                else:
-                    write_h5ad(self.adata, scratch / data_path.name, **anndata_write_kwargs)
+                write = write_h5mu if isinstance(self.adata, mudata.MuData) else write_h5ad
+                write(self.adata, scratch / data_path.name, **anndata_write_kwargs)
                 data_files = {data_name: checksum(scratch / data_path.name)}
             header = {
                 "format_version": str(FORMAT_VERSION),
@@ -305,7 +303,7 @@ class SafeSaving(BaseModelClass):
             raise InputError(f"{dir_path} holds a {content['class']} model. Open it with `{content['class']}.load`.")
         data_file = None
         for name, read in _DATA_FILES.items():
-            path = Path(dir_path).resolve() / f"{prefix or ''}{name}"
+            path = real_path(dir_path) / f"{prefix or ''}{name}"
             if adata is None and name in content["data_files"] and path.exists():
                 adata, data_file = read(path), path
         if content["format_version"] < FORMAT_VERSION:
@@ -315,7 +313,7 @@ class SafeSaving(BaseModelClass):
             model._data_file, model._data_checksum = data_file, checksum(data_file)
         model.module.load_state_dict(content["weights"])
         model.module.eval()
-        model.to_device(choose_device(accelerator, device))
+        model.to_device(choose_device(accelerator, device, model.module))
         model.is_trained_, model.history_ = content["is_trained"], content["history"]
         model.train_indices_, model.validation_indices_, model.test_indices_ = content["split"]
         model._after_load()

@@ -124,7 +124,8 @@ class _ClipGradients(Callback):
 def _trainer(
     plan: LightningModule, max_epochs: int, accelerator: str, devices: Devices, options: dict[str, Any]
 ) -> Trainer:
-    accelerator, devices = choose_accelerator(accelerator), 1 if devices == "auto" else devices
+    accelerator = choose_accelerator(accelerator, plan.module)
+    devices = 1 if devices == "auto" else devices
     if any(word in str(options.get("strategy")) for word in ("spawn", "fork", "notebook")):
         raise InputError(
             "Several processes need a script, in which each of them runs to the end. Leave `strategy` out."
