@@ -63,6 +63,7 @@ class BuDDIModule(BaseModuleClass):
     True
     """
 
+    needs_float64 = True
     type_of_state: Tensor
     to_cells: Tensor
     reference: Tensor
