@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, sparse, special, stats
+from scipy import sparse
+
+from unbraid._stats._effects import effect_table
+from unbraid._stats._moderation import moderate
+from unbraid._stats._regression import fit_counts, information
 
 _BLOCK_VALUES = 4_000_000
 _GENES_FOR_SCALE = 2000
 _PRIOR_COUNT = 0.125  # edgeR's. It keeps a change finite when one group has no reads.
 _NOMINAL_DEPTH = 1e7
-_STEPS = 12
 
 
 def compare_bulk(
@@ -62,12 +65,10 @@ def compare_bulk(
         if len(block)
     ]
     change, expected, poisson, ratio, df = map(np.concatenate, zip(*fits, strict=True))
-    ratio, df = _moderate(ratio, df, np.log(level))
-    error = np.sqrt(np.maximum(ratio * expected, poisson)) / np.log(2)
-    change = (change - np.median(change[typical])) / np.log(2)
-    margin, p = stats.t.ppf(0.95, df) * error, 2 * stats.t.sf(np.abs(change / error), df)
-    table = {"log2fc": change, "lower": change - margin, "upper": change + margin, "p": p}
-    return pd.DataFrame(table | {"q": stats.false_discovery_control(p)}, genes).reindex(range(values.shape[1]))
+    ratio, df = moderate(ratio, df, level)
+    error = np.sqrt(np.maximum(ratio * expected, poisson))
+    table = effect_table(change - np.median(change[typical]), error, df)
+    return table.set_axis(genes).reindex(range(values.shape[1]))
 
 
 def _reads_per_unit(values: np.ndarray) -> np.ndarray:
@@ -87,31 +88,10 @@ def _size_factors(reads: np.ndarray) -> np.ndarray:
     return size / size.mean()
 
 
-def _means(reads: np.ndarray, size: np.ndarray, design: np.ndarray, biological: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a negative binomial regression to each row of `reads`. Returns the coefficients and the means."""
-    reads = reads + _PRIOR_COUNT * size
-    start = np.log(reads.sum(axis=1) / size.sum())[:, None] * np.ones(len(size))
-    coefficients = start @ np.linalg.pinv(design).T
-    for _ in range(_STEPS):
-        mean = size * np.exp(coefficients @ design.T)
-        weights = 1 / (1 / mean + biological)
-        score = (weights * (reads / mean - 1)) @ design
-        step = np.linalg.solve(_information(weights, design), score[..., None])[..., 0]
-        largest = np.abs(step @ design.T).max(axis=1, keepdims=True)
-        coefficients += step / np.maximum(largest / 2, 1)
-        if largest.max() < 1e-3:
-            break
-    return coefficients, size * np.exp(coefficients @ design.T)
-
-
-def _information(weights: np.ndarray, design: np.ndarray) -> np.ndarray:
-    return (weights[:, None, :] * design.T) @ design
-
-
 def _dispersion(reads: np.ndarray, size: np.ndarray, design: np.ndarray) -> float:
     """Return the median gene's squared biological CV. It only sets the samples' weights."""
     reads = reads.T[:: max(1, reads.size * design.shape[1] // _BLOCK_VALUES)]
-    mean = _means(reads, size, design, 0.1)[1]
+    mean = fit_counts(reads + _PRIOR_COUNT * size, size, design, 0.1).mean
     weights = 1 / (1 / mean + 0.1) ** 2
     squares = (reads / mean - 1) ** 2 * len(size) / max(len(size) - design.shape[1], 1)
     return max(float(np.median(np.average(squares - 1 / mean, axis=1, weights=weights))), 1e-4)
@@ -121,9 +101,8 @@ def _fit(
     reads: np.ndarray, size: np.ndarray, design: np.ndarray, biological: np.ndarray, member: Any, contrast: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """Return each gene's contrast, its modelled and its Poisson variance, observed / modelled variance, and df."""
-    coefficients, mean = _means(reads, size, design, biological)
-    change, weights = coefficients @ contrast, 1 / (1 / mean + biological)
-    inverse = np.linalg.inv(_information(weights, design))
+    coefficients, mean, weights, inverse = fit_counts(reads + _PRIOR_COUNT * size, size, design, biological)
+    change = coefficients @ contrast
     direction = inverse @ contrast
     variance = direction @ contrast
     influence = weights * (direction @ design.T)  # How each sample's relative residual moves the contrast.
@@ -140,18 +119,6 @@ def _fit(
     # With the variance taken a third of the way to no change, Wald's test follows the likelihood ratio at few reads.
     nearer = mean * np.exp(-(change / variance / 3)[:, None] * (direction @ design.T))
     weights = 1 / (1 / nearer + biological)
-    direction = np.linalg.inv(_information(weights, design)) @ contrast
+    direction = np.linalg.inv(information(weights, design)) @ contrast
     poisson = (np.square(weights * (direction @ design.T)) / nearer).sum(axis=1)
     return change, direction @ contrast, poisson, observed / spare, df.clip(1, member.shape[0])
-
-
-def _moderate(ratio: np.ndarray, df: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Shrink variances to a trend in expression, under a scaled F prior fitted by the moments of their logs."""
-    logs = np.log(ratio.clip(min=1e-4 * np.median(ratio) + 1e-12)) - special.digamma(df / 2) + np.log(df / 2)
-    rank, noise = stats.rankdata(level) / len(level), special.polygamma(1, df / 2)
-    degree = min(3, len(np.unique(level)) // 30)
-    trend = np.polyval(np.polyfit(rank, logs, degree, w=noise**-0.5), rank)
-    excess = max(np.average((logs - trend) ** 2 - noise, weights=1 / noise), 1e-3)
-    half = optimize.brentq(lambda x: special.polygamma(1, x) - excess, 1e-3, 1e4)
-    prior = np.exp(trend + special.digamma(half) - np.log(half))
-    return (2 * half * prior + df * ratio) / (2 * half + df), df + 2 * half
