@@ -27,6 +27,7 @@ def open_report(browser):
         page.on("console", lambda message: faults.append(message.text))
         page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
         page.goto(path.as_uri())
+        page.wait_for_selector("body[data-ready]")
         assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
         return page
 

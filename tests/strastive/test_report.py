@@ -20,8 +20,8 @@ def test_a_signal_comes_with_its_figures(open_report, trained, tmp_path):
     assert trained.adata.var.at[leading, "age_effect"] != 0
     assert page.locator("figure", has_text="genes that the model uses").count() == 1
 
-    page.fill("#genes input", f"{leading} monocyte")
-    assert page.inner_text("#genes [role=status]") == "1 of 1 rows"
+    page.fill("#genes [type=search]", f"{leading} monocyte")
+    assert page.inner_text("#genes [role=status]") == "1 of 1 row"
 
 
 def test_no_signal_is_said_first_and_names_stay_text(open_report, simulate, build, tmp_path):

@@ -2,11 +2,10 @@
 
 import base64
 import io
-import math
 import platform
+import re
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import date
 from importlib.metadata import version
 from os import PathLike
@@ -14,56 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 
 from unbraid._runtime._checks import InputError
 from unbraid._runtime._output import move_in, scratch_folder
+from unbraid.report._tables import Q, as_table
 
-Q = 0.05
-"""Genes and proportions under this q-value count as changed."""
-MAX_ROWS = 150_000
 _MAX_VECTOR_POINTS = 2000
-_HEADINGS = {name: name.replace("_", " ") for name in ("cell_type", "cell_state", "gene_set", "poor_fit")}
 _PACKAGES = ("unbraid", "scvi-tools", "torch", "lightning", "anndata", "numpy", "pandas", "scipy", "scikit-learn")
-
-
-@dataclass(frozen=True)
-class Table:
-    """A table as text. Each row is one string, with tabs between its cells."""
-
-    columns: list[str]
-    numeric: list[bool]
-    rows: list[str]
-    n_rows: int
-    """Before the cut."""
-
-
-def as_table(frame: pd.DataFrame, limit: int | None = None) -> Table:
-    """Format the first `limit` rows; by default `MAX_ROWS`."""
-    cells = [_formatted(column).tolist() for _, column in frame.iloc[: limit or MAX_ROWS].items()]
-    rows = ["\t".join(row) for row in zip(*cells, strict=True)]
-    names = [_HEADINGS.get(name, str(name)) for name in frame.columns]
-    return Table(names, [kind.kind in "iuf" for kind in frame.dtypes], rows, len(frame))
-
-
-def _formatted(column: pd.Series) -> pd.Series:
-    """Give numbers the decimals that show a typical one to three figures, and probabilities three figures each."""
-    if column.dtype.kind == "b":
-        text = column.map({True: "yes", False: "no"})
-    elif column.dtype.kind != "f":
-        text = column.astype(str).str.replace("\t", " ")
-    elif column.name in ("p", "p_value", "q"):
-        text = column.map("{:.3g}".format).mask(column < 1e-6, "<1e-6")
-    else:
-        sizes = column[np.isfinite(column) & (column != 0)].abs()
-        typical, largest = (2 - math.floor(math.log10(size)) for size in sizes.quantile([0.5, 1]).fillna(1))
-        decimals = max(0, min(typical, max(largest, 3)))
-        decimals = next((fewer for fewer in range(decimals) if column.equals(column.round(fewer))), decimals)
-        text = column.map(f"{{:z.{decimals}f}}".format)
-    return text.astype(object).where(column.notna(), "")
 
 
 def as_image(drawn: Axes | np.ndarray) -> str:
@@ -92,6 +51,12 @@ def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
+def file_name(words: str) -> str:
+    """Return the first sentence's words as the stem of a file's name: "Genes in B cells." gives "genes-in-b-cells"."""
+    sentence = re.split(r"\.(?:\s|$)", words)[0]
+    return "-".join(re.findall(r"\w+", sentence.lower()))[:100]
+
+
 def require_free(path: str | PathLike[str], overwrite: bool) -> Path:
     """Refuse a path that is taken, before any figure is drawn."""
     path = Path(path).expanduser()
@@ -105,7 +70,7 @@ def require_free(path: str | PathLike[str], overwrite: bool) -> Path:
 def write_page(template: str, path: Path, settings: Mapping[str, Any], **content: Any) -> Path:
     """Fill a template, in which every value is escaped, and write it in one step."""
     pages = Environment(loader=PackageLoader("unbraid.report"), autoescape=True, undefined=StrictUndefined)
-    pages.filters |= {"as_table": as_table, "listed": listed, "counted": counted}
+    pages.filters |= {"as_table": as_table, "listed": listed, "counted": counted, "file_name": file_name}
     text = pages.get_template(template).render(
         content,
         q=Q,
