@@ -27,16 +27,13 @@ class Plan(LightningModule):
 
     def __init__(self, module):
         super().__init__()
-        self.module, self.automatic_optimization = module, False
+        self.module = module
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1)
 
     def training_step(self, batch):
-        self.optimizers().zero_grad()
-        self.manual_backward(loss := -self.module.weight.sum())
-        self.optimizers().step()
-        return loss
+        return -self.module.weight.sum()
 
     def on_train_epoch_end(self):
         self.log("validation_loss", (self.module.weight.sum() - 2).abs())

@@ -14,7 +14,7 @@ from benchmarks.buddi import planted_cohort
 from benchmarks.buddi.common import DESIGN, as_bulk, fit
 from benchmarks.buddi.donor_cohorts import COHORTS, simulate
 from benchmarks.harness import cached, parser
-from unbraid.buddi.inference._analysis import Analysis
+from unbraid.buddi.mixture._analysis import Analysis
 
 
 def without_scale(name):

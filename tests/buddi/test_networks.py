@@ -7,10 +7,10 @@ import torch
 from scvi.train import SaveCheckpoint
 
 import unbraid as ub
-from unbraid.buddi._gaussian import blur, gram, integrate
-from unbraid.buddi._module import _errors_of_response
-from unbraid.buddi._prior import Evidence, components, default_groups
-from unbraid.buddi.data._splitter import DenseSplitter
+from unbraid.buddi.mixture._gaussian import blur, gram, integrate
+from unbraid.buddi.mixture._module import _errors_of_response
+from unbraid.buddi.mixture._prior import Evidence, components, default_groups
+from unbraid.buddi.vae._batches import DenseSplitter
 
 
 @pytest.fixture
@@ -101,8 +101,10 @@ def test_scvi_tools_trainer_options_work(adata, tmp_path):
 
 def test_the_dense_predictor_takes_no_gradient_from_bulk(adata):
     model = ub.BuDDI(adata, decoder="dense", n_hidden=16)
+    model.train(1, enable_progress_bar=False)
+    model.module.train().zero_grad()
     batches = iter(DenseSplitter(model._study(), 16).train_dataloader())
-    supervised, unsupervised = (next(batches) | {"codes": model._codes} for _ in range(2))
+    supervised, unsupervised = (next(batches) | {"codes": model._decoder.sample_classifier} for _ in range(2))
     model.module(unsupervised)[2].loss.backward()
     assert all(weight.grad is None for weight in model.module.predictor.parameters())
     assert all(weight.grad is not None for weight in model.module.encoders.parameters())

@@ -10,7 +10,7 @@ import torch
 from lightning import Callback
 
 import unbraid as ub
-from unbraid.buddi.inference._analysis import Analysis
+from unbraid.buddi.mixture._analysis import Analysis
 from unbraid.pp import _reference
 
 

@@ -110,17 +110,6 @@ def fit(
     model.history_, model.is_trained_, model.trainer = history, True, trainer
 
 
-class _ClipGradients(Callback):
-    """Clips for a plan that steps its own optimiser, for which Lightning refuses to."""
-
-    def __init__(self, limit: float, algorithm: str | None) -> None:
-        self.limit = limit
-        self.clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else torch.nn.utils.clip_grad_norm_
-
-    def on_before_optimizer_step(self, trainer: Any, pl_module: LightningModule, optimizer: Any) -> None:
-        self.clip([parameter for group in optimizer.param_groups for parameter in group["params"]], self.limit)
-
-
 def _trainer(
     plan: LightningModule, max_epochs: int, accelerator: str, devices: Devices, options: dict[str, Any]
 ) -> Trainer:
@@ -138,9 +127,6 @@ def _trainer(
         options = {"plugins": [LightningEnvironment()]} | options
     given = options.pop("callbacks", None) or []
     callbacks = [given] if isinstance(given, Callback) else list(given)
-    if not plan.automatic_optimization:
-        limit, algorithm = options.pop("gradient_clip_val", None), options.pop("gradient_clip_algorithm", None)
-        callbacks += [_ClipGradients(limit, algorithm)] if limit else []
     # scvi-tools refuses Lightning's own checkpoints, or adds its own beside them.
     late = [c for c in callbacks if isinstance(c, ModelCheckpoint) and not isinstance(c, SaveCheckpoint)]
     options = {"logger": False, "use_distributed_sampler": False} | options

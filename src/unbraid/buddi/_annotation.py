@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from unbraid.buddi._results import Description
 from unbraid.buddi.data._study import Metadata
-from unbraid.buddi.inference._description import Description
 from unbraid.pp import _keys
 
 _PROPORTIONS = {

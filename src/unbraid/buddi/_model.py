@@ -2,10 +2,11 @@
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy as shallow_copy
 from dataclasses import asdict, replace
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -13,45 +14,30 @@ import scvi
 import torch
 from anndata import AnnData
 from scvi.model.base import BaseModelClass
-from torch import nn
 from tqdm.auto import tqdm
 
 from unbraid._runtime._checks import InputError, examples
 from unbraid._runtime._saving import SafeSaving
 from unbraid._runtime._training import fit, seeded
 from unbraid.buddi._annotation import store
-from unbraid.buddi._codes import Codes
-from unbraid.buddi._constants import MAX_FACTORS
-from unbraid.buddi._dense import DenseModule, perceptron
-from unbraid.buddi._migration import from_format_1
-from unbraid.buddi._module import BuDDIModule
-from unbraid.buddi._plan import BuDDIPlan
-from unbraid.buddi._start import count_factors, load_reference, load_scaling, new_codes
+from unbraid.buddi._decoder import Decoder, refuse_uncertainty
+from unbraid.buddi._formats import migrate
+from unbraid.buddi._results import Description, Findings
+from unbraid.buddi.data._design import Condition
 from unbraid.buddi.data._fields import check_combined, register
 from unbraid.buddi.data._samples import Samples, align, own_samples
-from unbraid.buddi.data._splitter import STEPS_PER_EPOCH, DenseSplitter, MixtureSplitter
 from unbraid.buddi.data._study import Metadata, Study, read_comparison, read_study, tensor
-from unbraid.buddi.inference import _rehearsal
-from unbraid.buddi.inference._analysis import Analysis
-from unbraid.buddi.inference._description import Description, describe_dense, describe_mixture, patient_table
-from unbraid.buddi.inference._expression import Condition, DenseComposer, MixtureComposer, encode_condition
-from unbraid.buddi.inference._findings import Findings, class_means, summarise
+from unbraid.buddi.mixture._mixture import MixtureDecoder
+from unbraid.buddi.vae._vae import DenseDecoder
 from unbraid.pp import _keys
 from unbraid.pp._design_checks import check_design
 from unbraid.pp._migration import upgrade_combined
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._quality import LEFT_OUT, assess_samples
 
-Decoder = Literal["mixture", "dense"]
 Kind = Literal["cells", "RNA"]
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mixture": {"n_hidden": None, "n_latent": MAX_FACTORS, "max_epochs": 10, "lr": 0.05},
-    "dense": {"n_hidden": 512, "n_latent": 64, "max_epochs": 50, "lr": 5e-4},
-}
-# Adam moves a parameter by about `lr` a step, and log proportions and variances start several units from their values.
-_SHORTEST_PATH = 5
-_POOR_MISFIT, _POOR_MISFIT_RATIO, _POOR_UNKNOWN = 0.25, 2.5, 0.3
+_DECODERS: dict[str, type[Decoder]] = {"mixture": MixtureDecoder, "dense": DenseDecoder}
 
 
 class BuDDI(SafeSaving):
@@ -86,29 +72,32 @@ class BuDDI(SafeSaving):
     ['Monocytes']
     """
 
-    _module_cls, _training_plan_cls = BuDDIModule, BuDDIPlan
+    # A subclass may set these. By default they are the decoder's own.
+    _module_cls: ClassVar[type | None] = None
+    _training_plan_cls: ClassVar[type | None] = None
     _personal_fields = ("sample", "subject", "condition", scvi.REGISTRY_KEYS.CAT_COVS_KEY)
 
     def __init__(
         self,
         adata: AnnData,
         *,
-        decoder: Decoder = "mixture",
+        decoder: Literal["mixture", "dense"] = "mixture",
         perturbation_space: bool = True,
         n_hidden: int | None = None,
         n_latent: int | None = None,
         seed: int | None = None,
     ) -> None:
-        if decoder not in get_args(Decoder):
+        if decoder not in _DECODERS:
             raise InputError(f"`decoder` must be 'mixture' or 'dense', not {decoder!r}.")
-        if n_hidden is not None and decoder == "mixture":
+        sizes = _DECODERS[decoder].default_sizes
+        if n_hidden is not None and sizes["n_hidden"] is None:
             warnings.warn("`n_hidden` has no effect: only the dense decoder has hidden layers.", stacklevel=2)
         super().__init__(adata)
         self._options: dict[str, Any] = {
             "decoder": decoder,
             "perturbation_space": perturbation_space,
-            "n_hidden": n_hidden or _DEFAULTS[decoder]["n_hidden"],
-            "n_latent": _DEFAULTS[decoder]["n_latent"] if n_latent is None else n_latent,
+            "n_hidden": n_hidden or sizes["n_hidden"],
+            "n_latent": sizes["n_latent"] if n_latent is None else n_latent,
             "seed": (scvi.settings.seed or 0) if seed is None else seed,
         }
         self._stored: Description | None = None
@@ -187,55 +176,38 @@ class BuDDI(SafeSaving):
             raise InputError("This needs the training data. Give it to `load`, or save with `save_anndata=True`.")
         if self._cached_study is None:
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # `setup_anndata` gave them.
-                self._cached_study = read_study(
-                    self.adata_manager,
-                    self.registry_["setup_args"],
-                    dense=not self.has_intervals,
-                    with_condition=self._options["perturbation_space"],
+                study = read_study(
+                    self.adata_manager, self.registry_["setup_args"], with_condition=self._options["perturbation_space"]
                 )
+            study.metadata.genes["selected"] = _DECODERS[self._options["decoder"]].select_genes(study)
+            self._cached_study = study
         return self._cached_study
 
-    def _build(self, metadata: Metadata, n_loadings: int) -> None:
-        """Make a module of the right shape."""
-        self._metadata, self._n_loadings, options = metadata, n_loadings, self._options
-        self._findings: Findings | None = None
-        self._codes: nn.Module | None = None
+    def _start(self, study: Study) -> None:
+        """Take an untrained decoder for `study`."""
+        kind = _DECODERS[self._options["decoder"]]
+        self._hold(kind.start(study, self._options, self._module_cls or kind.module_cls))
+        self.history_ = None
+
+    def _hold(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self.module = decoder.module
         self._described: dict[str, Description] = {}
         self._own_digest = ""
-        n_genes, n_types, n_effects = len(metadata.genes), len(metadata.cell_types), len(metadata.coding.names)
-        if self.has_intervals:
-            states = torch.tensor(metadata.type_of_state)
-            self.module = self._module_cls(states, n_genes, n_effects, len(metadata.contrast_names), n_loadings)
-        else:
-            n_classes = {"technology": len(metadata.technologies)}
-            n_classes |= {"perturbation": len(metadata.condition_effects)} if n_effects else {}
-            sizes = {name: options[name] for name in ("n_hidden", "n_latent")}
-            self.module = DenseModule(int(metadata.genes["selected"].sum()), n_types, n_classes, **sizes)
         self._model_summary_string = (
-            f"BuDDI with the {options['decoder']} decoder: {n_types} cell types, {n_genes} genes"
+            f"BuDDI with the {self._options['decoder']} decoder: "
+            f"{len(self._metadata.cell_types)} cell types, {len(self._metadata.genes)} genes"
         )
 
-    def _start(self, study: Study) -> None:
-        """Make an untrained module and codes for `study`."""
-        n_factors, options = count_factors(study, self._options["n_latent"]), self._options
-        with seeded(options["seed"]):
-            self._build(study.metadata, n_factors + study.design.covariates.shape[1])
-            if self.has_intervals:
-                load_reference(self.module, study)
-                self._codes = new_codes(self.module, study, n_factors)
-            else:
-                load_scaling(self.module, study)
-                self._codes = self._subject_classifier(study)
-
-    def _subject_classifier(self, study: Study) -> nn.Module:
-        with seeded(self._options["seed"] + 1):
-            return perceptron(self._options["n_latent"], self._options["n_hidden"], study.labels["sample"].max() + 1)
+    @property
+    def _metadata(self) -> Metadata:
+        return self._decoder.metadata
 
     def train(
         self,
         max_epochs: int | None = None,
         *,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         lr: float | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         accelerator: str = "auto",
@@ -252,7 +224,7 @@ class BuDDI(SafeSaving):
             By default 10, each of 30 steps on pseudobulks and 30 on the bulk. For the dense decoder, 50 passes
             over the pseudobulks.
         batch_size
-            Pseudobulks in a batch. For the dense decoder, also bulk samples.
+            Pseudobulks in a batch, by default 64. For the dense decoder, also bulk samples.
         lr
             Adam's learning rate: by default 0.05, or 0.0005 with the dense decoder.
         checkpoint_dir
@@ -266,48 +238,34 @@ class BuDDI(SafeSaving):
         --------
         See :class:`BuDDI`.
         """
-        if "adjust_hidden" in trainer_kwargs:
-            raise InputError("Leave out `adjust_hidden`: latent factors are always adjusted for. See `get_factors`.")
-        study, defaults = self._study(), _DEFAULTS[self._options["decoder"]]
-        max_epochs, lr = (
-            defaults["max_epochs"] if max_epochs is None else max_epochs,
-            defaults["lr"] if lr is None else lr,
-        )
-        if min(max_epochs, batch_size) < 1 or lr < 0:
+        study = self._study()
+        given = {"max_epochs": max_epochs, "batch_size": batch_size, "lr": lr}
+        given = {name: value for name, value in given.items() if value is not None}
+        schedule = replace(self._decoder.default_schedule, **given)  # type: ignore[arg-type]
+        if min(schedule.max_epochs, schedule.batch_size) < 1 or schedule.lr < 0:
             raise InputError("`max_epochs` and `batch_size` must be at least 1, and `lr` cannot be negative.")
-        if self._codes is None and self.has_intervals:
+        if not self._decoder.can_resume:
             self._start(study)
-            self.history_ = None
-        elif self._codes is None:
-            self._codes = self._subject_classifier(study)
-        assert self._codes is not None
-        if self.has_intervals and not self.history_ and max_epochs * STEPS_PER_EPOCH * lr < _SHORTEST_PATH:
-            warnings.warn(
-                f"With max_epochs={max_epochs} and lr={lr:g} the fit cannot converge, and its results will be wrong. "
-                f"The defaults are {defaults['max_epochs']} and {defaults['lr']}.",
-                stacklevel=2,
-            )
-        self._findings, self._stored, self._described = None, None, {}
-        run = self._options | {"lr": lr, "batch_size": batch_size, "data": study.digest()}
-        data = (MixtureSplitter if self.has_intervals else DenseSplitter)(study, batch_size)
-        settings: dict[str, Any] = {
-            "check_val_every_n_epoch": 1,
-            "limit_val_batches": float(data.validates),
-        } | trainer_kwargs
+        plan_cls = self._training_plan_cls or self._decoder.plan_cls
+        training = self._decoder.training(study, schedule, plan_cls, resumes=bool(self.history_))
+        self._decoder.findings = None
+        self._stored = None
         fit(
             self,
-            self._training_plan_cls(self.module, self._codes, lr=lr),
-            data,
-            max_epochs=max_epochs,
+            training.plan,
+            training.data,
+            max_epochs=schedule.max_epochs,
             seed=self._options["seed"],
-            run=run,
+            run=self._options | asdict(schedule) | {"data": study.digest()},
             checkpoint_dir=checkpoint_dir,
             accelerator=accelerator,
             devices=devices,
             finish=self._conclude,
-            **settings,
+            **training.trainer_options | trainer_kwargs,
         )
-        self.train_indices, self.validation_indices, self.test_indices = data.train_idx, data.val_idx, data.val_idx[:0]
+        self.train_indices = training.train_rows
+        self.validation_indices = training.validation_rows
+        self.test_indices = training.validation_rows[:0]
         self._conclude(checkpoint_dir)
         if self.has_intervals and len(poor := self.get_fit().query("poor_fit").index):
             warnings.warn(
@@ -318,28 +276,21 @@ class BuDDI(SafeSaving):
 
     def _conclude(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> None:
         """Derive the study's results from the module as it stands."""
-        study, self._described = self._study(), {}
-        if isinstance(self._codes, Codes):
-            analysis = Analysis(self.module, self._codes.to(self.module.device), study)
-            self._findings = summarise(analysis, analysis.run(checkpoint_dir), self._describe())
-        else:
-            everything = describe_dense(self.module, study.metadata, own_samples(study, np.arange(len(study.names))))
-            findings = Findings({}, torch.ones(0), mean_codes=class_means(everything.codes, study))
-            responses = DenseComposer(self.module, study.metadata, findings).responses(self._describe())
-            self._findings = replace(findings, tables={"responses": responses})
+        self._described = {}
+        self._decoder.conclude(self._study(), self._describe, checkpoint_dir)
 
     @staticmethod
     def _own(study: Study) -> Samples:
         return own_samples(study, np.flatnonzero(study.is_bulk))
 
     def _trained(self) -> Findings:
-        if self._findings is None:
+        if self._decoder.findings is None:
             raise RuntimeError("The model is not trained. Call `model.train()` first.")
-        return self._findings
+        return self._decoder.findings
 
     def _require_intervals(self) -> None:
         if not self.has_intervals:
-            raise InputError("The dense decoder has no measure of uncertainty, which this needs. Use the mixture.")
+            refuse_uncertainty()
 
     def _table(self, name: str) -> pd.DataFrame:
         tables = self._trained().tables
@@ -361,9 +312,8 @@ class BuDDI(SafeSaving):
         else:
             key = samples.digest(genes)
         if key not in self._described:
-            describe = describe_mixture if self.has_intervals else describe_dense
             kept = {digest: found for digest, found in self._described.items() if digest == self._own_digest}
-            self._described = kept | {key: describe(self.module, self._metadata, samples)}
+            self._described = kept | {key: self._decoder.describe(samples)}
         return self._described[key]
 
     def _results(self, bulk: AnnData | None) -> Description:
@@ -398,12 +348,12 @@ class BuDDI(SafeSaving):
     @property
     def has_intervals(self) -> bool:
         """Whether the model measures its uncertainty, as the mixture does and the dense decoder does not."""
-        return bool(self._options["decoder"] == "mixture")
+        return self._decoder.has_intervals
 
     @property
     def has_states(self) -> bool:
         """Whether the reference's types are divided into states, which the mixture fits."""
-        return self.has_intervals and self._metadata.states != self._metadata.cell_types
+        return self._decoder.fits_states and self._metadata.states != self._metadata.cell_types
 
     def get_proportions(self, bulk: AnnData | None = None, *, of: Kind | None = None) -> pd.DataFrame:
         """Return each sample's proportions of cell types.
@@ -491,14 +441,7 @@ class BuDDI(SafeSaving):
         False
         """
         self._require_intervals()
-        return self._fit_table(self._results(bulk))
-
-    def _fit_table(self, description: Description) -> pd.DataFrame:
-        limit = max(_POOR_MISFIT, _POOR_MISFIT_RATIO * self._trained().usual_misfit)
-        table = description.tables["misfit"].assign(unknown=description.tables[self.shares_of][_keys.UNKNOWN])
-        return table.assign(poor_fit=(table["misfit"] > limit) | (table["unknown"] > _POOR_UNKNOWN)).rename_axis(
-            "sample"
-        )
+        return self._decoder.sample_tables(self._results(bulk))["fit"]
 
     def get_responders(self) -> pd.DataFrame:
         """Return whether each cell type responded.
@@ -587,9 +530,9 @@ class BuDDI(SafeSaving):
         """
         self._require_intervals()
         description = self._results(bulk)
-        if description.scores is None:  # Stored by a release that had no scores.
+        if description is self._stored:  # Stored by a release that had no scores.
             description = self._describe()
-        return patient_table(description, self.module, self._metadata, self._trained().calibrations)
+        return self._decoder.sample_tables(description)["patients"]
 
     def get_factors(self, bulk: AnnData | None = None) -> pd.DataFrame:
         """Return the latent factors that the results are adjusted for, such as batch, quality or contamination.
@@ -645,7 +588,7 @@ class BuDDI(SafeSaving):
         reasons = {
             "no reads in the bulk": ~genes["has_reads"],
             "not in the reference, so it has only a bulk effect": ~genes["measured"],
-            "not selected for the dense decoder": ~genes["selected"] & (not self.has_intervals),
+            "not selected for the dense decoder": ~np.isin(np.arange(len(genes)), self._decoder.composed_genes),
         }
         reason = np.select(list(reasons.values()), list(reasons), "")
         return pd.DataFrame({"gene": genes.index, "reason": reason})[reason != ""].reset_index(drop=True)
@@ -674,9 +617,6 @@ class BuDDI(SafeSaving):
         if space not in spaces:
             raise InputError(f"This model's spaces are {examples(spaces, 4)}, not {space!r}.")
         return self._results(self.adata if adata is None else adata).codes[space].numpy().copy()
-
-    def _composer(self) -> MixtureComposer | DenseComposer:
-        return (MixtureComposer if self.has_intervals else DenseComposer)(self.module, self._metadata, self._trained())
 
     def compose(
         self,
@@ -710,7 +650,8 @@ class BuDDI(SafeSaving):
         >>> round(float(buddi.compose({"Monocytes": 0.5, "T cells": 0.5}).sum(axis=1).iloc[0]), -3)
         1000000.0
         """
-        metadata, composer = self._metadata, self._composer()
+        self._trained()
+        metadata = self._metadata
         types = [*metadata.cell_types, _keys.UNKNOWN]
         if isinstance(proportions, str):
             proportions = pd.DataFrame({proportions: 1.0}, [proportions])
@@ -722,9 +663,9 @@ class BuDDI(SafeSaving):
         (which,), own = _positions([technology], metadata.technologies, "technologies"), None
         if sample is not None:
             own = (description := self._results(None)), _positions([sample], description.names, "bulk samples")[0]
-        effects = None if condition is None else encode_condition(metadata.coding, condition)
-        profiles = composer.compose(tensor(values), own, effects, which)[0].numpy()
-        return pd.DataFrame(profiles, table.index, metadata.genes.index[composer.genes]).reindex(
+        effects = None if condition is None else tensor(metadata.coding.encode_one(condition))
+        profiles = self._decoder.compose(tensor(values), own, effects, which)[0].numpy()
+        return pd.DataFrame(profiles, table.index, metadata.genes.index[self._decoder.composed_genes]).reindex(
             columns=metadata.genes.index
         )
 
@@ -777,35 +718,34 @@ class BuDDI(SafeSaving):
         >>> buddi.get_cell_type_expression(samples=["sample1"], genes=["gene1", "gene2"]).shape
         (4, 2)
         """
-        metadata, composer, description = self._metadata, self._composer(), self._results(bulk)
+        metadata, description = self._metadata, self._results(bulk)
         samples = description.names if samples is None else samples
         types, known = (
             list(metadata.cell_types if cell_types is None else cell_types),
-            metadata.genes.index[composer.genes],
+            metadata.genes.index[self._decoder.composed_genes],
         )
         columns = np.arange(len(known)) if genes is None else _positions(genes, known, "genes that can be composed")
         every_type = [*metadata.cell_types, _keys.UNKNOWN]
         pure = torch.eye(len(every_type))[_positions(types, every_type, "cell types")]
-        effects = None if condition is None else encode_condition(metadata.coding, condition)
+        effects = None if condition is None else tensor(metadata.coding.encode_one(condition))
         rows = _positions(samples, description.names, "bulk samples")
-        values = np.empty((1 + self.has_intervals, len(rows), len(types), len(columns)), np.float32)
+        shape = (len(rows), len(types), len(columns))
+        expression = np.empty(shape, np.float32)
+        layers: dict[str, np.ndarray] = defaultdict(lambda: np.empty(shape, np.float32))
         for place, row in enumerate(rows):
-            for layer, part in zip(
-                values,
-                composer.compose(pure, (description, row), effects, len(metadata.technologies) - 1),
-                strict=False,
-            ):
-                layer[place] = np.asarray(part)[:, columns]
+            profiles, extras = self._decoder.compose(pure, (description, row), effects, len(metadata.technologies) - 1)
+            expression[place] = profiles[:, columns]
+            for name, values in extras.items():
+                layers[name][place] = values[:, columns]
         obs = pd.MultiIndex.from_product([description.names[rows], types], names=["sample", "cell_type"]).to_frame(
             index=False
         )
         obs = obs.set_axis(obs["sample"] + ":" + obs["cell_type"]).astype("category")
-        expression, *specificity = values.reshape(len(values), len(obs), -1)
         return AnnData(
-            expression,
+            expression.reshape(len(obs), -1),
             obs,
             pd.DataFrame(index=known[columns]),
-            layers=dict(zip(["specificity"], specificity, strict=False)),
+            layers={name: values.reshape(len(obs), -1) for name, values in layers.items()},
         )
 
     def annotate(self, bulk: AnnData) -> None:
@@ -839,9 +779,7 @@ class BuDDI(SafeSaving):
             rows = np.flatnonzero(assess_samples(bulk.X, bulk.obs_names, bulk.uns.get("unit"))[0]["action"] != LEFT_OUT)
         description = self._results(bulk if len(rows) == bulk.n_obs else bulk[rows].copy())
         tables = findings.tables | {"mean_expression": self.get_mean_expression()}
-        if self.has_intervals:
-            patients = patient_table(description, self.module, self._metadata, findings.calibrations)
-            tables |= {"fit": self._fit_table(description), "patients": patients}
+        tables |= self._decoder.sample_tables(description)
         if self._stored is not None and "hidden" in self._stored.tables:
             tables["hidden"] = self._stored.tables["hidden"]
         store(bulk, rows, self._metadata, description, tables)
@@ -888,35 +826,28 @@ class BuDDI(SafeSaving):
                 f"Choose cell types out of {examples(types, 20)}, a contrast out of {examples(names, 20)}, "
                 "and a positive `n_genes` and `log2fc`."
             )
-        rows, effect, fitted = [], names.index(contrast), self._describe(own_samples(study, study.compared)).fit
-        assert fitted is not None
+        rows = []
         for responder in tqdm([types.index(name) for name in chosen], desc="Rehearsing", delay=5):
             rng = np.random.default_rng([seed, responder])
-            response = _rehearsal.draw_response(study, responder, n_genes, log2fc, rng)
-            copy = shallow_copy(self)
-            copy._codes, copy._cached_study = None, _rehearsal.plant(self.module, study, fitted, effect, response, rng)
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                copy.train(accelerator="cpu" if self.module.device.type == "cpu" else "auto", enable_progress_bar=False)
-            planted = pd.Series(response[:, responder].numpy(), self._metadata.genes.index)
-            rows.append(
-                _rehearsal.judge(
-                    copy.get_responders(), copy.differential_expression(), contrast, types[responder], planted
-                )
-            )
+            effect = names.index(contrast)
+            rows.append(self._decoder.rehearse(study, self._refit, responder, effect, n_genes, log2fc, rng))
         return pd.DataFrame(rows, pd.Index(chosen, name="cell_type"))
 
+    def _refit(self, study: Study) -> Findings:
+        """Train a new model like this one on another version of its study."""
+        copy = shallow_copy(self)
+        copy._cached_study = study
+        copy._start(study)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            copy.train(accelerator="cpu" if self.module.device.type == "cpu" else "auto", enable_progress_bar=False)
+        return copy._trained()
+
     def _saved_state(self) -> dict[str, Any]:
-        findings = None if self._findings is None else asdict(self._findings)
-        return {
-            "options": self._options,
-            "metadata": self._metadata.to_state(),
-            "n_loadings": self._n_loadings,
-            "findings": findings,
-        }
+        return {"options": self._options, "metadata": self._metadata.to_state(), "decoder": self._decoder.saved_state()}
 
     @classmethod
     def _migrate(cls, content: dict[str, Any], format_version: int) -> dict[str, Any]:
-        return from_format_1(content)
+        return migrate(content, format_version)
 
     @classmethod
     def _from_saved_state(cls, state: dict[str, Any], registry: dict[str, Any], adata: AnnData | None) -> Self:
@@ -930,9 +861,10 @@ class BuDDI(SafeSaving):
             cls.setup_anndata(adata, **registry["setup_args"])
         BaseModelClass.__init__(model, adata, registry)
         model._options, model._cached_study = state["options"], None
+        kind = _DECODERS[model._options["decoder"]]
+        module_cls = cls._module_cls or kind.module_cls
         with seeded(0):
-            model._build(metadata, state["n_loadings"])
-        model._findings = state["findings"] and Findings(**state["findings"])
+            model._hold(kind.from_saved_state(state["decoder"], metadata, model._options, module_cls))
         model._stored = Description(**state["stored"]) if "stored" in state else None
         return model
 

@@ -1203,7 +1203,7 @@ class StrastiveVI(SafeSaving):
 
     @classmethod
     def _migrate(cls, content: dict[str, Any], format_version: int) -> dict[str, Any]:
-        return _saved.from_format_1(content)
+        return _saved.from_format_1(content) if format_version == 1 else content
 
     @classmethod
     def _from_saved_state(cls, state: dict[str, Any], registry: dict[str, Any], adata: Data | None) -> Self:

@@ -1,7 +1,7 @@
 """From a sample sheet to the matrices of a study design."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,6 +10,8 @@ from formulaic import model_matrix
 
 from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pp._pseudobulk import as_labels
+
+Condition = str | float | Mapping[str, str | float]
 
 MIN_SUBJECTS = 2
 _SHEET = "the sample sheet"
@@ -39,6 +41,18 @@ class Coding:
     def unit(self) -> float:
         """The change in the condition that a coded effect stands for. Negative if a trend runs downwards."""
         return 1.0 if self.span is None else self.span[1] - self.span[0]
+
+    def encode_one(self, condition: Condition) -> np.ndarray:
+        """Return the effects of a level, of a value of a trend, or of a mapping from columns to levels."""
+        if self.condition_key is None:
+            raise InputError("This model compares no conditions, so it cannot compose one.")
+        given = dict(condition) if isinstance(condition, Mapping) else {self.condition_key: condition}
+        first_modifier = {self.interaction_key: self.modifiers[0]} if self.interaction_key else {}
+        effects = self.encode(pd.DataFrame([first_modifier | given]))[0]
+        if np.isnan(effects).any():
+            levels = examples(dict.fromkeys([self.control, *self.levels, *self.modifiers]), 20)
+            raise InputError(f"The model has no response for that condition. It knows {levels}.")
+        return effects
 
     def encode(self, sheet: pd.DataFrame) -> np.ndarray:
         """Return samples by effects, with a row of NaN where the condition is missing or not modelled."""

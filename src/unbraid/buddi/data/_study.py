@@ -13,7 +13,6 @@ from scvi.data import AnnDataManager
 from torch import Tensor
 
 from unbraid._runtime._checks import InputError, examples
-from unbraid.buddi._constants import MIN_READS
 from unbraid.buddi.data._design import Coding, Design, read_coding, read_design
 from unbraid.buddi.data._fields import PROPORTIONS, SAMPLE, TECHNOLOGY, read_labels, read_sheet
 from unbraid.pp import _keys
@@ -22,7 +21,8 @@ from unbraid.pp._identifiers import gene_identifiers
 from unbraid.pp._profiles import Profiles, reference_profiles
 from unbraid.pp._pseudobulk import as_labels
 
-_MAX_TREND_CLASSES = 10
+MIN_READS = 10
+"""The mean count from which a gene informs the priors and the verdicts."""
 
 
 def tensor(values: Any) -> Tensor:
@@ -53,8 +53,6 @@ class Metadata:
     """The named contrasts, each a level and its baseline."""
     technologies: list[str]
     """The pseudobulks' first."""
-    condition_effects: np.ndarray
-    """The classes of the dense decoder's perturbation space, by effects."""
 
     @property
     def contrast_names(self) -> list[str]:
@@ -97,7 +95,7 @@ class Study:
     design: Design
     effects: np.ndarray
     labels: dict[str, np.ndarray]
-    """Class numbers for the dense decoder; -1 where unknown."""
+    """The number of each row's `sample` (its subject or donor) and `technology`."""
     proportions: np.ndarray
     profiles: Profiles
     """By state."""
@@ -118,6 +116,7 @@ class Study:
             self.profiles.cpm,
             design.matrix,
             design.subjects,
+            self.effects,
             *self.labels.values(),
         ):
             digest.update(np.ascontiguousarray(part).data)
@@ -139,7 +138,7 @@ def read_comparison(
     return coding, compared, read_design(sheet[compared], modelled, subjects[compared], *covariates)
 
 
-def read_study(manager: AnnDataManager, setup: dict[str, Any], *, dense: bool, with_condition: bool) -> Study:
+def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition: bool) -> Study:
     """Read the study that was registered with the arguments `setup`. Without the condition, it is only a label."""
     adata, expression = manager.adata, manager.get_from_registry(REGISTRY_KEYS.X_KEY)
     settings, is_bulk = adata.uns[_keys.SETTINGS], (adata.obs[_keys.KIND] == _keys.BULK).to_numpy(copy=True)
@@ -156,12 +155,10 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, dense: bool, w
     effects = coding.encode(sheet)
     if coding.condition_key is not None:
         effects[~is_bulk & sheet[coding.condition_key].isna().to_numpy()] = 0
-    conditions, condition_effects = _perturbation_classes(effects, coding)
     technologies = list(dict.fromkeys([*technology[~is_bulk], *sorted(set(technology[is_bulk]))]))
     labels = {
         "sample": pd.Categorical(samples),
         "technology": pd.Categorical(technology, technologies),
-        "perturbation": conditions,
     }
 
     types, totals = [str(name) for name in settings["cell_types"]], expression.sum(axis=1, dtype=float)
@@ -180,12 +177,6 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, dense: bool, w
             "both have all genes, or merge similar types."
         )
     selected = adata.var["selected"].to_numpy(copy=True)
-    if not dense:
-        # The most dispersed genes would bias the priors, so as many are drawn at random, whatever the genes' order.
-        lot = pd.util.hash_array(adata.var_names.to_numpy(object))
-        others = np.flatnonzero(informative & ~markers)
-        drawn = others[np.argsort(lot[others])][: max(selected.sum() - markers.sum(), markers.sum())]
-        selected = markers | np.isin(np.arange(adata.n_vars), drawn)
     first = (adata.obs[_keys.REFERENCE] == settings["references"]["name"].iloc[0]).to_numpy()
     metadata = Metadata(
         genes=gene_identifiers(adata.var).assign(measured=adata.var["measured"], has_reads=mean > 0, selected=selected),
@@ -200,7 +191,6 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, dense: bool, w
         coding=modelled,
         contrasts=[list(pair) for pair in _contrasts(setup["contrasts"] or [], coding)] if with_condition else [],
         technologies=technologies,
-        condition_effects=condition_effects[: None if dense else 0, : len(modelled.names)].round(1),
     )
     return Study(
         metadata,
@@ -225,18 +215,6 @@ def _proportions(known: pd.DataFrame | np.ndarray, types: list[str]) -> np.ndarr
     if isinstance(known, pd.DataFrame):
         known = known.set_axis(_keys.storable(known.columns), axis=1)[_keys.storable(types)]
     return np.asarray(known, np.float32)
-
-
-def _perturbation_classes(effects: np.ndarray, coding: Coding) -> tuple[pd.Categorical, np.ndarray]:
-    """Group rows by their effects, with a long trend cut into bins. Returns the groups and their mean effects."""
-    known = ~np.isnan(effects).any(axis=1)
-    rounded = effects[known]
-    if len(np.unique(rounded, axis=0)) > _MAX_TREND_CLASSES and coding.span is not None:
-        rounded = (rounded * (_MAX_TREND_CLASSES // 2 - 1)).round()
-    codes = np.full(len(effects), -1)
-    codes[known] = np.unique(rounded[:, ::-1], axis=0, return_inverse=True)[1].ravel()
-    means = np.stack([effects[codes == code].mean(axis=0) for code in range(codes.max() + 1)])
-    return pd.Categorical.from_codes(codes, pd.RangeIndex(len(means))), means
 
 
 def _reference_condition(groups: pd.DataFrame, coding: Coding, types: list[str]) -> str | None:

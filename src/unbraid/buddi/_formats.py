@@ -1,0 +1,113 @@
+"""Older saved models, turned into today's as they load. Each step goes from one format to the next."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from unbraid.buddi.data._design import Coding
+from unbraid.buddi.data._samples import CPM_OR_TPM
+from unbraid.buddi.data._study import Metadata
+from unbraid.buddi.mixture._module import BuDDIModule
+from unbraid.buddi.mixture._start import to_cells
+from unbraid.pp._identifiers import gene_identifiers
+
+_PSEUDOCOUNT_READS = 5
+
+
+def migrate(content: dict[str, Any], format_version: int) -> dict[str, Any]:
+    """Bring the `state` and the `weights` of a saved model up to date."""
+    for step in (_from_format_1, _from_format_2)[format_version - 1 :]:
+        content = step(content)
+    return content
+
+
+def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Give each decoder its own part of the state."""
+    state = content["state"]
+    findings = state.pop("findings")
+    conditions = state["metadata"].pop("condition_effects")
+    n_loadings = state.pop("n_loadings")
+    if state["options"]["decoder"] == "dense":
+        findings = findings and {key: findings[key] for key in ("tables", "mean_codes")}
+        state["decoder"] = {"conditions": conditions, "findings": findings}
+    else:
+        findings = findings and {key: value for key, value in findings.items() if key != "mean_codes"}
+        state["decoder"] = {"n_loadings": n_loadings, "findings": findings}
+    return content
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Convert the state and the weights. Results for the training samples go to the state's `stored`."""
+    options, old, results = (content["state"][key] for key in ("options", "vocabulary", "results"))
+    weights, types, dense = content["weights"], old["cell_types"], options["decoder"] == "dense"
+    genes = gene_identifiers(old["genes"].index).join(old["genes"])
+    if not dense and results:
+        genes["selected"] = weights["decoder.markers"].numpy()
+    coding, named = Coding(**old["coding"]), content["registry"]["setup_args"]["contrasts"] or []
+    metadata = Metadata(
+        genes=genes,
+        cell_types=types,
+        states=types,
+        type_of_state=np.arange(len(types)),
+        cell_sizes=old["cell_sizes"],
+        coverage=np.ones(len(types)),
+        shares_of=old["shares_of"],
+        unit=CPM_OR_TPM if old["unit"] == "cpm" else old["unit"],
+        depth=_PSEUDOCOUNT_READS * 1e6 / old["pseudocount"] if old["unit"] == "counts" else 1e6,
+        coding=coding,
+        contrasts=[
+            [str(level) for level in pair] for pair in named if {str(level) for level in pair} <= set(coding.levels)
+        ],
+        technologies=old["classes"]["technology"],
+    )
+    state: dict[str, Any] = {"options": options, "metadata": metadata.to_state(), "n_loadings": 0, "findings": None}
+    state["metadata"]["condition_effects"] = old["class_effects"]
+    if results:
+        tables, codes = dict(results["tables"]), dict(results["codes"])
+        shares = results["shares"] | ({} if dense else {"hidden": tables.pop("hidden")})
+        if not dense:
+            codes["departure"] = codes.pop("offset") @ weights["decoder.loadings"].T
+            tables["unknown_markers"] = pd.DataFrame(columns=["gene", "fraction", "cpm"])
+        state["stored"] = {"names": old["samples"], "effects": old["effects"], "tables": shares, "codes": codes}
+        mean_codes = results["class_codes"] | {
+            space: codes[space].mean(0, keepdim=True) for space in ("sample", "slack")
+        }
+        calibrations = {index: list(torch.tensor([0.0, 1.0, 0.0])) for index in range(len(metadata.contrast_names))}
+        misfit = np.nan if dense else float(shares["misfit"]["misfit"].median())
+        state["findings"] = {
+            "tables": tables,
+            "state_proportions": torch.ones(len(types) + 1),
+            "usual_misfit": misfit,
+            "calibrations": calibrations,
+            "mean_codes": mean_codes,
+        }
+    if dense:
+        gone = ("selected", "sizes", "class_effects", "classifiers.sample.")
+        weights = {name: value for name, value in weights.items() if not name.startswith(gone)}
+    else:
+        weights = _mixture_weights(weights, metadata, results)
+    return content | {"state": state, "weights": weights}
+
+
+@torch.no_grad()
+def _mixture_weights(
+    old: dict[str, torch.Tensor], metadata: Metadata, results: dict[str, Any] | None
+) -> dict[str, torch.Tensor]:
+    """Keep the decoder. Its networks only gave a first guess at proportions, which the likelihood does without."""
+    n_effects, n_types = len(metadata.coding.names), len(metadata.cell_types)
+    module = BuDDIModule(torch.arange(n_types), len(metadata.genes), n_effects, len(metadata.contrast_names), 0)
+    module.reference[:], module.platform[:] = old["decoder.log_profile"], old["decoder.platform"]
+    module.markers[:] = module.fitted[:] = old["decoder.markers"]
+    module.response[:, :n_effects], module.to_cells[:] = old["decoder.response"], to_cells(metadata)
+    module.noise[module.markers] = old["decoder.marker_variance"][module.markers]
+    if results:
+        n = len(results["level_covariance"])
+        module.level_covariance[:n, :n] = results["level_covariance"]
+        if n == n_types:  # No unknown cells were found.
+            module.reference[:, -1], module.unknown_size = -30, torch.zeros(())
+        for index, name in enumerate(metadata.coding.names):
+            verdicts = results["tables"]["responders"].set_index("contrast").loc[name, "responded"]
+            module.responded[index, :n_types] = torch.tensor((verdicts == "yes").to_numpy())
+    return module.state_dict()

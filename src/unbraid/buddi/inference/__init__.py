@@ -1,1 +1,0 @@
-"""What the fitted likelihood says of genes, cell types and samples."""
