@@ -28,8 +28,8 @@ def predict_bulk(
     from unbraid._runtime._backed import read_rows
     from unbraid._runtime._checks import examples
     from unbraid._runtime._output import write_h5ad, write_table
+    from unbraid.pp._libraries import failure_findings
     from unbraid.pp._quality import KEPT, assess_samples
-    from unbraid.pp._samples import failure_findings
     from unbraid.report._prediction import bulk_prediction
 
     in_memory = isinstance(data.X, np.ndarray)

@@ -12,18 +12,18 @@ from scipy import sparse
 from unbraid._runtime._checks import InputError, examples
 from unbraid._runtime._limits import require_bulk_fits
 from unbraid.pp import _keys
-from unbraid.pp._genes import is_technical, lacks_symbols, select_genes
+from unbraid.pp._cautions import gene_findings, reference_cautions, unit_findings
+from unbraid.pp._genes import is_technical, select_genes
 from unbraid.pp._identifiers import gene_identifiers
+from unbraid.pp._libraries import Libraries, check_libraries
 from unbraid.pp._matching import sum_duplicate_genes
 from unbraid.pp._pseudobulk import KINDS, as_labels, mix_cells
 from unbraid.pp._reference import ReferenceKind
 from unbraid.pp._references import Reference, cell_sizes_of, coverage_of, read_references
-from unbraid.pp._samples import Samples, check_samples
-from unbraid.pp._units import Unit, dense_blocks, require_values
+from unbraid.pp._units import Unit, require_values
 
 _VALIDATION_SHARE = 0.2
 _CELLS_PER_PSEUDOBULK = 5000
-_FEW_CELLS = 20
 
 
 def combine(
@@ -46,18 +46,19 @@ def combine(
 ) -> AnnData:
     """Check bulk samples, and put them in one AnnData with pseudobulks of a reference, for :class:`~unbraid.BuDDI`.
 
-    Failed libraries and copies are left out, and lanes of one library are summed: see :doc:`/sample-checks`.
+    Failed libraries and copies are left out, and lanes of one library are merged: see :doc:`/sample-checks`.
 
     Parameters
     ----------
     bulk
         Samples by genes, on a linear scale.
     reference
-        Cells, nuclei, sorted bulk samples or a mean profile of each type, by genes, on a linear scale. Give several
-        in a list, or in a dict to name them. Each is read once, in blocks, so it may stay on disk.
+        Cells, nuclei, their sums with `obs["n_cells"]`, sorted bulk samples or a mean profile of each type, by genes,
+        on a linear scale. Give several in a list, or in a dict to name them. Each is read once, in blocks, so it may
+        stay on disk.
     cell_type_key, cell_state_key, donor_key
         Columns of the reference's `obs`. States divide the types more finely; results are given by type.
-        Cells with no type are left out. Among several references, some may lack states or donors.
+        Cells with no type or no one donor are left out. Among several references, some may lack states or donors.
     condition_key
         To use a reference's treated cells too: their column, named as in `bulk.obs`. Without it the reference
         stands for the controls, and cells that its `obs` marks as treated or diseased are left out.
@@ -106,77 +107,96 @@ def combine(
     >>> adata.uns["unbraid"]["sample_quality"]["action"].unique().tolist()
     ['kept']
     """
+    _check_arguments(bulk, n_pseudobulks)
+    unit = unit or bulk.uns.get("unit")
+    bulk_notes = list(bulk.uns.get("notes", []))
+    repeats = bulk.var_names.duplicated().sum()
+    bulk = sum_duplicate_genes(bulk)
+
+    keys = {"cell_type": cell_type_key, "cell_state": cell_state_key, "donor": donor_key, "condition": condition_key}
+    references, types, findings = read_references(bulk, reference, keys, layer, reference_kind, reference_unit, seed)
+    libraries = check_libraries(bulk, unit)
+    known = _known_fractions(fractions, bulk.obs_names, types)[libraries.fitted]
+    known_sizes = cell_sizes_of(references, types, cell_sizes)
+    sizes = pd.Series(1.0, types) if known_sizes is None else known_sizes
+
+    reads, mixed, proportions = _mix(references, sizes, n_pseudobulks, seed)
+    adata = AnnData(
+        _stack_values(bulk.X, libraries, reads),
+        _stack_obs(bulk.obs.iloc[libraries.fitted], mixed, condition_key),
+        _describe_genes(bulk.var, references),
+    )
+    adata.obsm[_keys.PROPORTIONS] = pd.DataFrame(
+        np.vstack([known, proportions]), adata.obs_names, _keys.storable(types)
+    )
+    _store_references(adata, references, sizes, shares_of="RNA" if known_sizes is None else "cells")
+    _store_libraries(adata, libraries)
+
+    findings = libraries.findings + findings + gene_findings(adata, bulk.var, references)
+    findings += unit_findings(libraries.unit) if unit is None else []
+    cautions = [f"Summed {repeats} repeats of gene names in the bulk."] if repeats else []
+    cautions += reference_cautions(adata, references, donor_key)
+    _tell(adata, findings, cautions, bulk_notes + [note for each in references for note in each.read_notes])
+    select_genes(adata, n_genes=n_genes)
+    return adata
+
+
+def _check_arguments(bulk: AnnData, n_pseudobulks: int) -> None:
     require_bulk_fits(bulk.n_obs, bulk.n_vars, n_pseudobulks)
     if bulk.obs_names.has_duplicates:
         raise InputError(f"The bulk names some samples twice: {examples(bulk.obs_names[bulk.obs_names.duplicated()])}.")
     if n_pseudobulks < 10:
         raise InputError(f"`n_pseudobulks` must be at least 10, not {n_pseudobulks}.")
-    unit, notes, warned = unit or bulk.uns.get("unit"), list(bulk.uns.get("notes", [])), []
     require_values(bulk.X, "bulk")
-    if bulk.var_names.has_duplicates:
-        warned.append(f"Summed {bulk.var_names.duplicated().sum()} repeats of gene names in the bulk.")
-    bulk = sum_duplicate_genes(bulk)
-    keys = {"cell_type": cell_type_key, "cell_state": cell_state_key, "donor": donor_key, "condition": condition_key}
-    references, types, findings = read_references(bulk, reference, keys, layer, reference_kind, reference_unit, seed)
-    samples = check_samples(bulk, unit)
-    sheet = bulk.obs.iloc[samples.fitted]
-    known = _known_fractions(fractions, bulk.obs_names, types)[samples.fitted]
-    known_sizes, coverage = cell_sizes_of(references, types, cell_sizes), coverage_of(references, types)
-    sizes = pd.Series(1.0, types) if known_sizes is None else known_sizes
 
-    reads, mixed, proportions = _mix(references, sizes, n_pseudobulks, seed)
-    measured = np.column_stack([each.measured for each in references])
-    var = gene_identifiers(bulk.var).dropna(axis=1, how="all").astype("category").assign(measured=measured.any(axis=1))
-    var["technical"] = np.any([is_technical(bulk.var), *(each.technical for each in references)], axis=0)
-    adata = AnnData(_stack_values(bulk.X, samples, reads), _stack_obs(sheet, mixed, condition_key), var)
-    adata.obsm[_keys.PROPORTIONS] = pd.DataFrame(
-        np.vstack([known, proportions]), adata.obs_names, _keys.storable(types)
-    )
-    for name in ("counts", "scatter"):
-        adata.varm[f"reference_{name}"] = sparse.hstack([getattr(each.read, name) for each in references], "csr")
-    adata.varm["reference_measured"] = measured
+
+def _describe_genes(var: pd.DataFrame, references: list[Reference]) -> pd.DataFrame:
+    genes = gene_identifiers(var).dropna(axis=1, how="all").astype("category")
+    genes["measured"] = np.any([each.measured for each in references], axis=0)
+    genes["technical"] = np.any([is_technical(var), *(each.technical for each in references)], axis=0)
+    return genes
+
+
+def _store_references(adata: AnnData, references: list[Reference], sizes: pd.Series, shares_of: str) -> None:
+    """Keep the sums of each donor's cell states, and what is known of the references and their types."""
+    adata.varm["reference_counts"] = sparse.hstack([each.read.counts for each in references], "csr")
+    adata.varm["reference_scatter"] = sparse.hstack([each.read.scatter for each in references], "csr")
+    adata.varm["reference_measured"] = np.column_stack([each.measured for each in references])
     groups = pd.concat({each.name: each.read.groups for each in references}, names=["reference", None])
-    groups = groups.reset_index(level=0).reset_index(drop=True)
-
-    findings = samples.findings + findings + _gene_findings(adata, len(sheet), [bulk.var, *(r.var for r in references)])
-    if unit is None and samples.unit in ("tpm", "array"):
-        taken = "corrected for gene length, as TPM and FPKM are" if samples.unit == "tpm" else "array intensities"
-        findings.append(
-            f"The bulk's unit was not declared, and its values are taken as {taken}. If not, give `--unit`."
-        )
-    warned += [note for each in references for note in each.notes] + _thin_types(groups, references, donor_key)
-    if known_sizes is None:
-        reasons = [f"the {each.title} {each.nature.no_sizes}" for each in references if each.nature.no_sizes]
-        warned.append(
-            f"Proportions are of RNA and not of cells, because {' and '.join(reasons)}. For proportions of cells, "
-            "give the RNA per cell of each type (`--cell-sizes`, or `cell_sizes` in Python)."
-        )
-    for note in findings + warned:
-        warnings.warn(note, stacklevel=2)
-    shared = f"The reference measured {var['measured'].sum()} of the bulk's {bulk.n_vars} genes."
-    notes += [note for each in references for note in each.read_notes]
-    adata.uns["notes"] = [*notes, *warned, f"{shared} The bulk is in {samples.unit}."]
+    coverage = coverage_of(references, list(sizes.index))
     others = [row for each in references for row in each.other_labels]
     adata.uns[_keys.SETTINGS] = {
-        "cell_types": types,
+        "cell_types": list(sizes.index),
         "cell_sizes": (sizes * coverage).to_numpy(),
         "coverage": coverage.to_numpy(),
-        "shares_of": "RNA" if known_sizes is None else "cells",
-        "unit": samples.unit,
+        "shares_of": shares_of,
         "reference_unit": references[0].nature.unit,
         "references": pd.DataFrame(
             [(each.name, each.nature.kind, each.nature.unit, each.nature.profiles) for each in references],
             columns=["name", "kind", "unit", "profiles"],
         ),
-        "reference_groups": groups,
+        "reference_groups": groups.reset_index(level=0).reset_index(drop=True),
         "reference_labels": _storable(pd.DataFrame(others, columns=["column", "level", "n_cells"])),
-        "sample_quality": samples.quality,
-        "technical_replicates": _storable(samples.replicates),
-        "library_conflicts": _storable(samples.conflicts),
-        "findings": findings,
     }
-    select_genes(adata, n_genes=n_genes)
-    return adata
+
+
+def _store_libraries(adata: AnnData, libraries: Libraries) -> None:
+    adata.uns[_keys.SETTINGS] |= {
+        "unit": libraries.unit,
+        "sample_quality": libraries.quality,
+        "technical_replicates": _storable(libraries.replicates),
+        "library_conflicts": _storable(libraries.conflicts),
+    }
+
+
+def _tell(adata: AnnData, findings: list[str], cautions: list[str], notes: list[str]) -> None:
+    """Warn of findings and cautions. A report opens with the findings, and lists the rest as its notes."""
+    for sentence in findings + cautions:
+        warnings.warn(sentence, stacklevel=3)
+    settings = adata.uns[_keys.SETTINGS]
+    shared = f"The reference measured {adata.var['measured'].sum()} of the bulk's {adata.n_vars} genes."
+    settings["findings"] = findings
+    adata.uns["notes"] = [*notes, *cautions, f"{shared} The bulk is in {settings['unit']}."]
 
 
 def _storable(table: pd.DataFrame) -> pd.DataFrame:
@@ -224,13 +244,11 @@ def _mix(
     return np.vstack(all_reads), pd.concat(all_obs, ignore_index=True), np.vstack(all_known)
 
 
-def _stack_values(matrix: Any, samples: Samples, pseudobulks: np.ndarray) -> np.ndarray:
-    values = np.zeros((len(samples.fitted) + len(pseudobulks), matrix.shape[1]), np.float32)
-    values[len(samples.fitted) :] = pseudobulks
-    for rows, block in dense_blocks(matrix):
-        for destination, row in zip(samples.destination[rows], block, strict=True):
-            if destination >= 0:
-                values[destination] += row
+def _stack_values(matrix: Any, libraries: Libraries, pseudobulks: np.ndarray) -> np.ndarray:
+    n_samples = len(libraries.fitted)
+    values = np.zeros((n_samples + len(pseudobulks), matrix.shape[1]), np.float32)
+    libraries.merge(matrix, out=values[:n_samples])
+    values[n_samples:] = pseudobulks
     return values
 
 
@@ -250,38 +268,3 @@ def _stack_obs(sheet: pd.DataFrame, mixed: pd.DataFrame, condition_key: str | No
     ):
         obs[key] = pd.Categorical([*of_bulk, *of_mixed])
     return obs.astype(dict.fromkeys(text, "category"))
-
-
-def _gene_findings(adata: AnnData, n_samples: int, tables: list[pd.DataFrame]) -> list[str]:
-    findings, totals = [], adata.X[:n_samples].sum(axis=0, dtype=float)
-    expressed = totals > 1e-6 * totals.sum()
-    if (n_measured := (expressed & adata.var["measured"]).sum()) < expressed.sum() / 2:
-        findings.append(
-            f"The reference covers only {n_measured:,} of the {expressed.sum():,} genes that the bulk expresses. The "
-            "others get no result per cell type. Use a reference that was not cut to its variable genes."
-        )
-    if not adata.var["technical"].any() and all(map(lacks_symbols, tables)):
-        findings.append(
-            "The genes have IDs and no symbols, so ribosomal, mitochondrial and haemoglobin genes cannot be kept out "
-            "of the fit. They follow the protocol and not the cells, and can move proportions by several points. "
-            "Add a column `symbol` to the reference's `var`, or give `--gene-table`."
-        )
-    return findings
-
-
-def _thin_types(groups: pd.DataFrame, references: list[Reference], donor_key: str | None) -> list[str]:
-    """Name the types that rest on one donor or on few cells. Mean profiles and sorted samples are of many cells."""
-    pooled = groups["reference"].isin([each.name for each in references if each.nature.profiles])
-    deep = groups["reference"].isin([each.name for each in references if each.nature.kind == "sorted"])
-    groups = groups.assign(donor=groups["reference"] + groups["donor"], pooled=pooled, deep=deep | pooled)
-    by_type = groups.groupby("cell_type").agg({"donor": "nunique", "n_cells": "sum", "pooled": "any", "deep": "any"})
-    notes = []
-    if donor_key is not None and len(lone := by_type.index[(by_type["donor"] == 1) & ~by_type["pooled"]]):
-        notes.append(
-            "The reference has one donor, so its profiles may not be typical."
-            if groups["donor"].nunique() == 1
-            else f"The reference has {examples(lone, 10)} from one donor only."
-        )
-    if len(rare := by_type.index[(by_type["n_cells"] < _FEW_CELLS) & ~by_type["deep"]]):
-        notes.append(f"The reference has under {_FEW_CELLS} cells of {examples(rare, 10)}: their results are rough.")
-    return notes

@@ -10,8 +10,8 @@ from scipy import stats
 
 from unbraid._runtime._checks import InputError, examples
 from unbraid.pp import _keys
-from unbraid.pp._labels import TREATED, names_condition
 from unbraid.pp._pseudobulk import as_labels
+from unbraid.pp._reference_labels import TREATED, names_condition
 from unbraid.pp._replicates import fingerprints
 
 _WHO = "(subject|subj|donor|patient|individual|participant|person|volunteer|animal|mouse|rat)"

@@ -7,12 +7,12 @@ import pandas as pd
 from anndata import AnnData
 
 from unbraid._runtime._checks import InputError, examples
+from unbraid.pp._evident_unit import SAMPLES_READ, evident_unit
 from unbraid.pp._units import (
     LARGEST_LOG,
     LINEAR,
     declared_unit,
     dense_blocks,
-    evident_unit,
     require_linear,
     require_values,
     summarise,
@@ -71,8 +71,9 @@ def assess_samples(matrix: Any, samples: pd.Index, unit: str | None) -> tuple[pd
         )
 
     if unit is None:
-        first = [next(dense_blocks(matrix[row : row + 1]))[1][0] for row in np.flatnonzero(~failed)[:9].tolist()]
-        unit = evident_unit(summary[~failed], np.array(first))
+        some = np.flatnonzero(~failed)[:SAMPLES_READ].tolist()
+        values = np.vstack([next(dense_blocks(matrix[row : row + 1]))[1] for row in some])
+        unit = evident_unit(summary[~failed], values)
     problems = [
         f"failed library: about {n:,.0f} distinct reads, against {usual:,.0f}"
         if unit == "counts"

@@ -1,6 +1,7 @@
 """Read a reference once, a block of cells at a time, so that it need not fit in memory."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,7 +14,14 @@ from unbraid._runtime._backed import read_rows
 from unbraid._runtime._checks import InputError, examples
 from unbraid.pp._genes import RIBOSOMAL
 from unbraid.pp._identifiers import gene_symbols
-from unbraid.pp._units import declared_unit, has_one_depth, require_linear, row_totals, summarise
+from unbraid.pp._units import (
+    declared_unit,
+    has_one_depth,
+    require_linear,
+    row_totals,
+    summarise,
+    without_rounding_errors,
+)
 
 ReferenceKind = Literal["cells", "nuclei", "sorted"]
 GROUP_KEYS = ["donor", "condition", "cell_type", "cell_state"]
@@ -26,6 +34,14 @@ _MAX_UMI_DEPTH = 1e5
 # Capture efficiency alone spreads the log totals of one type's cells by 0.3 or more. Half of that is not raw data.
 _LEAST_SPREAD = 0.15
 _HALF_THE_RIBOSOME = 40
+# As scuttle, decoupler and scanpy name it, and as people do.
+_N_CELLS = re.compile(
+    r"(psbulk_)?(n|num|number|nr|no)[\W_]*(of[\W_]*)?(cells?|nuclei)|psbulk_cells|cells?[\W_]*(count|number)s?"
+    r"|n_obs_aggregated",
+    re.IGNORECASE,
+)
+_FEWEST_READS = 20
+"""No protocol keeps cells with fewer reads, even in a small panel of genes."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,8 @@ class Digest:
     """Flags the cells that pseudobulks are mixed from: all of a small reference, and a draw from a large one."""
     cells: sparse.csr_matrix
     """The kept cells."""
+    n_cells: np.ndarray
+    """How many cells each row stands for."""
 
 
 def digest(matrix: Any, labels: pd.DataFrame, onto_bulk: sparse.csr_matrix, seed: int) -> Digest:
@@ -62,6 +80,7 @@ def digest(matrix: Any, labels: pd.DataFrame, onto_bulk: sparse.csr_matrix, seed
     for start in tqdm(range(0, len(labels), step), desc="Reading the reference", delay=5):
         rows = slice(start, min(start + step, len(labels)))
         block = read_rows(matrix, labels.index[rows].to_numpy())
+        block.data = without_rounding_errors(block.data)
         summary = summarise(block)
         gene_totals += row_totals(block.T)
         block = block @ onto_bulk
@@ -85,6 +104,38 @@ def digest(matrix: Any, labels: pd.DataFrame, onto_bulk: sparse.csr_matrix, seed
         scatter.T.tocsr().astype(np.float32),
         kept,
         sparse.vstack(cells, "csr"),
+        np.ones(len(labels), int),
+    )
+
+
+def summed_cells(obs: pd.DataFrame, labels: pd.DataFrame, read: Digest) -> pd.Series | None:
+    """Return the column that counts each row's cells, if there is one and the rows are their sums.
+
+    Means, and single cells with the size of their cluster, may have such a column too. Their totals do not follow it.
+    """
+    totals = read.summary["total"].to_numpy()
+    for key in filter(_N_CELLS.fullmatch, obs.columns.astype(str)):
+        numbers = pd.to_numeric(obs[key].iloc[labels.index].astype(object), errors="coerce")
+        if not (numbers >= 1).all() or (numbers == 1).all() or not totals.all() or has_one_depth(totals):
+            continue
+        per_cell = totals / numbers.to_numpy()
+        follow = np.log(per_cell).std() <= np.log(totals).std() + 1e-9
+        # With few rows, the types' sizes can hide that. But means are not whole, and a cluster's cells share a number.
+        whole = read.summary["whole"].equals(read.summary["detected"])
+        distinct = labels.assign(n=numbers.to_numpy()).duplicated(["cell_type", "n"]).mean() < 0.5
+        if np.median(per_cell) >= _FEWEST_READS and (follow or (whole and distinct)):
+            return numbers.round().astype(int)
+    return None
+
+
+def as_sums(read: Digest, labels: pd.DataFrame, n_cells: np.ndarray) -> Digest:
+    """Count the cells of rows that are sums, and let each row's mean cell stand for it in pseudobulks."""
+    in_groups = labels.assign(n_cells=n_cells).groupby(GROUP_KEYS)["n_cells"].sum()
+    return replace(
+        read,
+        groups=in_groups.reset_index(),
+        cells=sparse.diags(1 / n_cells[read.kept], dtype=np.float32) @ read.cells,
+        n_cells=n_cells,
     )
 
 
@@ -111,11 +162,13 @@ def recognise(
     totals, types = summary["total"].to_numpy(), labels["cell_type"].to_numpy()
     if len(empty := summary.index[totals == 0]):
         raise InputError(f"The {name} has rows with no reads: {examples(empty)}. Leave them out.")
-    whole, profiles = summary["whole"].equals(summary["detected"]), not labels["cell_state"].duplicated().any()
+    whole = summary["whole"].equals(summary["detected"])
+    sums = bool((read.n_cells > 1).any())
+    profiles = not sums and not labels["cell_state"].duplicated().any()
     scaled = has_one_depth(totals) or np.abs(totals / 1e6 - 1).max() < 0.15
-    scaled |= not whole and 2e5 < totals.min() <= totals.max() < 1e6
+    scaled |= not whole and not sums and 2e5 < totals.min() <= totals.max() < 1e6
     unit = declared_unit(unit or reference.uns.get("unit"), name) or ("cpm" if scaled else "counts")
-    deep = np.median(totals) >= _MAX_UMI_DEPTH
+    deep = np.median(totals / read.n_cells) >= _MAX_UMI_DEPTH
     if kind is None:
         # Cells miss many of the genes that their type expresses, however deeply they are read.
         seen = summary["detected"].median() / np.count_nonzero(read.gene_totals)
@@ -123,7 +176,7 @@ def recognise(
 
     by_type = pd.Series(totals).groupby(types)
     spread = (by_type.var() - by_type.mean()) / by_type.mean() ** 2
-    spread = spread[by_type.size() >= 10]
+    spread = spread[(by_type.size() >= 10) & (not sums)]
     reasons = {
         "is of nuclei, whose counts are not their cells' sizes": kind == "nuclei",
         "is normalised": unit != "counts",

@@ -10,9 +10,9 @@ from anndata import AnnData
 
 from unbraid._runtime._checks import InputError, examples
 from unbraid.pp._genes import is_technical
-from unbraid.pp._labels import harmonise, other_labels, read_labels
 from unbraid.pp._matching import align_reference
-from unbraid.pp._reference import Digest, Nature, digest, recognise
+from unbraid.pp._reference import Digest, Nature, as_sums, digest, recognise, summed_cells
+from unbraid.pp._reference_labels import harmonise, other_labels, read_labels
 from unbraid.pp._units import require_values
 
 MAX_CELL_TYPES = 60
@@ -38,8 +38,9 @@ class Reference:
     """What its reader chose and left out."""
 
     def depth(self, column: str) -> pd.Series:
-        """Return each type's mean `total` reads, or those `shared` with the bulk."""
-        return self.read.summary[column].groupby(self.labels["cell_type"].to_numpy()).mean()
+        """Return each type's `total` reads per cell, or those `shared` with the bulk."""
+        types = self.labels["cell_type"].to_numpy()
+        return self.read.summary[column].groupby(types).sum() / pd.Series(self.read.n_cells).groupby(types).sum()
 
 
 def read_references(
@@ -65,33 +66,64 @@ def read_references(
     findings = [finding for _, found in labelled for finding in found] + findings
     types = _cell_types(tables, titles, keys["cell_type"])
 
-    references = []
-    for i, (each, labels, title) in enumerate(zip(data, tables, titles, strict=True)):
-        matrix = each.layers[layer] if layer is not None and layer in each.layers else each.X
-        require_values(matrix, title)
-        onto_bulk = align_reference(bulk, each.var)
-        read = digest(matrix, labels, onto_bulk, seed)
-        nature = recognise(each, labels, read, title, kinds[i], units[i])
-        if nature.profiles:  # A mean of many cells is far more precise than its values would be as reads.
-            read = replace(read, counts=read.counts * max(1, _PROFILE_READS / float(read.summary["total"].median())))
-        if nature.profiles and nature.no_sizes and each.n_vars < bulk.n_vars / 2:
-            # A signature that was cut to markers has its columns on one scale, whatever is left of their totals.
-            read = replace(read, summary=read.summary.assign(total=read.summary["total"].max()))
-        notes = []
-        if each.var_names.has_duplicates:
-            notes.append(f"Summed {each.var_names.duplicated().sum()} repeats of gene names in the {title}.")
-        if nature.profiles and not nature.no_sizes:
-            notes.append(
-                f"The {title}'s profiles have unequal totals, which are taken as each type's RNA per cell. "
-                "If they are not mean counts per cell, declare their unit (`--reference-unit`)."
-            )
-        flags = onto_bulk.getnnz(axis=0) > 0, is_technical(each.var) @ onto_bulk > 0
-        told = [note for note in np.atleast_1d(each.uns.get("notes", [])) if isinstance(note, str)]
-        others = other_labels(each.obs, labels, own_keys[i])
-        references.append(Reference(names[i], title, each.var, labels, others, read, nature, *flags, notes, told))
-        if ((shared := references[-1].depth("shared")) == 0).any():
-            raise InputError(f"The {title}'s {examples(shared.index[shared == 0])} has no reads in bulk genes.")
+    references = [
+        _read_reference(bulk, each, names[i], titles[i], tables[i], own_keys[i], layer, kinds[i], units[i], seed)
+        for i, each in enumerate(data)
+    ]
     return references, types, findings
+
+
+def _read_reference(
+    bulk: AnnData,
+    data: AnnData,
+    name: str,
+    title: str,
+    labels: pd.DataFrame,
+    keys: dict[str, str | None],
+    layer: str | None,
+    kind: str | None,
+    unit: str | None,
+    seed: int,
+) -> Reference:
+    """Read the values of the cells that `labels` lists."""
+    matrix = data.layers[layer] if layer is not None and layer in data.layers else data.X
+    require_values(matrix, title)
+    onto_bulk = align_reference(bulk, data.var)
+    read = digest(matrix, labels, onto_bulk, seed)
+    read_notes = [note for note in np.atleast_1d(data.uns.get("notes", [])) if isinstance(note, str)]
+    if (n_cells := summed_cells(data.obs, labels, read)) is not None:
+        read = as_sums(read, labels, n_cells.to_numpy())
+        read_notes.append(f"The {title}'s rows are sums of {n_cells.sum():,} cells, as its {n_cells.name!r} says.")
+    nature = recognise(data, labels, read, title, kind, unit)
+    if nature.profiles:  # A mean of many cells is far more precise than its values would be as reads.
+        read = replace(read, counts=read.counts * max(1, _PROFILE_READS / float(read.summary["total"].median())))
+    if nature.profiles and nature.no_sizes and data.n_vars < bulk.n_vars / 2:
+        # A signature that was cut to markers has its columns on one scale, whatever is left of their totals.
+        read = replace(read, summary=read.summary.assign(total=read.summary["total"].max()))
+    notes = []
+    if data.var_names.has_duplicates:
+        notes.append(f"Summed {data.var_names.duplicated().sum()} repeats of gene names in the {title}.")
+    if nature.profiles and not nature.no_sizes:
+        notes.append(
+            f"The {title}'s profiles have unequal totals, which are taken as each type's RNA per cell. "
+            "If they are not mean counts per cell, declare their unit (`--reference-unit`)."
+        )
+    reference = Reference(
+        name=name,
+        title=title,
+        var=data.var,
+        labels=labels,
+        other_labels=other_labels(data.obs, labels, keys),
+        read=read,
+        nature=nature,
+        measured=onto_bulk.getnnz(axis=0) > 0,
+        technical=is_technical(data.var) @ onto_bulk > 0,
+        notes=notes,
+        read_notes=read_notes,
+    )
+    if ((shared := reference.depth("shared")) == 0).any():
+        raise InputError(f"The {title}'s {examples(shared.index[shared == 0])} has no reads in bulk genes.")
+    return reference
 
 
 def for_each(value: Any, n: int, what: str) -> list[Any]:

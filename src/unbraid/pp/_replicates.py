@@ -63,12 +63,13 @@ def fingerprints(matrix: Any, rows: np.ndarray) -> Fingerprints:
     return Fingerprints(values, np.mean(1 / mean) / depth, 1 / mean / np.mean(1 / mean))
 
 
-def find_libraries(prints: Fingerprints, *, counts: bool) -> pd.DataFrame:
+def find_libraries(prints: Fingerprints, unit: str) -> pd.DataFrame:
     """Return each sample's `library`, whether it is a `copy` of reads that another holds, and its `replicates` group.
 
     Libraries and groups are numbered by their first sample.
     """
     n, n_genes = prints.values.shape
+    counts = unit == "counts"
     relative_error = np.sqrt(2 * np.mean(prints.noise_by_gene**2) / n_genes)
     same, shared, technical = [], [], []
     for start in range(0, n, _BLOCK):
@@ -92,7 +93,8 @@ def find_libraries(prints: Fingerprints, *, counts: bool) -> pd.DataFrame:
                 # Less than counting noise apart: some reads are in both.
                 shared += [pair] if identical[k] or excess[k] < -max(_TO_DIFFER * error[k], noise[k] / 3) else []
             elif floor + _TO_DIFFER * floor_error < _TECHNICAL_BCV**2:
-                technical.append(pair)
+                # In TPM or CPM the counting noise is unknown, so this is all that can show lanes. Arrays have none.
+                (same if unit in ("tpm", "cpm") else technical).append(pair)
 
     copy = np.zeros(n, bool)
     rank = np.argsort(np.argsort(prints.noise if counts else np.arange(n), kind="stable"))

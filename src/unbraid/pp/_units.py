@@ -1,4 +1,4 @@
-"""Check that a matrix holds linear expression, and tell its unit."""
+"""Check that a matrix holds linear expression."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
@@ -15,8 +15,8 @@ LARGEST_LOG = 30
 """log2(1e6) is 20, and no linear library of thousands of genes peaks this low."""
 LINEAR = "Give raw counts, TPM, CPM or FPKM, or array intensities that are not logged."
 _BLOCK_VALUES = 10_000_000
-# FPKM sums to 1e9 over the mean length of a transcript, which is never under 300 bases.
-_LARGEST_FPKM_TOTAL = 3.3e6
+_ROUNDING = 1e-6
+"""A few steps of single precision, relative to the largest value."""
 
 
 def row_totals(matrix: Any) -> np.ndarray:
@@ -29,7 +29,13 @@ def dense_blocks(matrix: Any) -> Iterator[tuple[slice, np.ndarray]]:
     step = max(1, _BLOCK_VALUES // matrix.shape[1])
     for start in range(0, matrix.shape[0], step):
         block = matrix[rows := slice(start, min(start + step, matrix.shape[0]))]
-        yield rows, block.toarray() if sparse.issparse(block) else np.asarray(block)
+        yield rows, without_rounding_errors(block.toarray() if sparse.issparse(block) else np.asarray(block))
+
+
+def without_rounding_errors(values: np.ndarray) -> np.ndarray:
+    """Set values that are only a rounding error below zero, as subtracting ambient RNA leaves them, to zero."""
+    lowest = values.min(initial=0)
+    return values.clip(min=0) if -_ROUNDING * values.max(initial=0) <= lowest < 0 else values
 
 
 def summarise(matrix: Any) -> pd.DataFrame:
@@ -77,39 +83,13 @@ def has_one_depth(totals: Any) -> bool:
     return len(totals) > 1 and bool(np.ptp(totals) < 0.01 * np.mean(totals))
 
 
-def evident_unit(summary: pd.DataFrame, some_rows: np.ndarray) -> str:
-    """Tell the unit of bulk samples from their summary, and from the values of a few of them."""
-    totals = summary["total"].to_numpy()
-    # Whatever the program, genes whose reads are not in doubt get whole counts.
-    if summary["whole"].sum() > 0.2 * summary["detected"].sum():
-        # Rounded TPM looks like counts, but for its totals. One or two totals can come near a million by chance.
-        if np.abs(totals / 1e6 - 1).max() < (0.15 if len(totals) > 2 else 0.01):
-            return "tpm"
-        return "cpm" if has_one_depth(totals) else "counts"
-    if np.mean([_is_scaled_counts(row) for row in some_rows]) > 0.5:
-        return "cpm"
-    if totals.max() < _LARGEST_FPKM_TOTAL:
-        return "tpm"
-    return "counts" if (summary["low"] == 0).any() else "array"
-
-
-def _is_scaled_counts(row: np.ndarray) -> bool:
-    """Whether the lowest values rise in even steps, of one read. A correction for length leaves no such steps."""
-    steps = np.diff(np.unique(row)[:100].astype(float))
-    if len(steps) < 20:
-        return False
-    from_rounding = abs(np.log10(steps.min()) - np.log10(steps.min()).round()) < 0.005
-    return bool(steps.min() > 0.5 * np.quantile(steps, 0.25) and not from_rounding)
-
-
-def check_expression(matrix: Any, rows: pd.Index, name: str, declared: str | None = None) -> str:
-    """Refuse what is not linear expression, and return its unit: the declared one, or else the evident one."""
+def check_expression(matrix: Any, rows: pd.Index, name: str) -> None:
+    """Refuse what is not linear expression."""
     require_values(matrix, name)
     summary = pd.concat([summarise(block) for _, block in dense_blocks(matrix)]).set_axis(rows)
     require_linear(summary, name)
     if len(empty := rows[summary["total"] == 0]):
         raise InputError(f"The {name} has rows with no reads: {examples(empty)}. Leave them out.")
-    return declared_unit(declared, name) or evident_unit(summary, next(dense_blocks(matrix))[1][:9])
 
 
 def per_million(matrix: Any) -> np.ndarray:

@@ -6,19 +6,16 @@ import numpy as np
 import pandas as pd
 
 from unbraid._runtime._checks import InputError, examples, require_column
+from unbraid._stats._labels import is_unknown, left_out, no_cell_type, no_person
 from unbraid.pp._pseudobulk import as_labels
 
-_UNLABELLED = re.compile(
-    r"|[-?.]|#?n/?a|<na>|nan|none|null|unknown|unassigned|unlabell?ed|unannotated|unclassified|undetermined|undefined"
-    r"|not[ _](applicable|available|assigned)|doublets?|multiplets?",
-    re.IGNORECASE,
-)
 _CONDITION = re.compile(
     r"condition|treat|(?<!e)stim|disease|diagnos|perturb|infect|drug|^(group|status|label)$", re.IGNORECASE
 )
 _CONTROL = re.compile(
     r"(healthy[ _-]?)?(control|ctrl|ctl)s?|healthy([ _-]?donors?)?|hc|normal|vehicle|dmso|pbs|mock|sham|none"
-    r"|(un|no[nt]?[ _-]?)(treated|treatment|stim(ulated|ulation)?|infected)",
+    r"|wt|wild[ _-]?type"
+    r"|(un|no[nt]?[ _-]?)(treated|treatment|stim(ulated|ulation)?|infected|affected|disease|diabetic)",
     re.IGNORECASE,
 )
 # In these columns "none" marks the controls. Elsewhere it is a blank.
@@ -35,7 +32,7 @@ def names_condition(column: str) -> bool:
 def _text(column: pd.Series, keep: str | None = None) -> pd.Series:
     """Return labels as text, and null for every spelling of "no label" but `keep`."""
     codes, levels = pd.factorize(column)
-    names = [None if _UNLABELLED.fullmatch(x) and x.lower() != keep else x for x in as_labels(pd.Series(levels))]
+    names = [None if is_unknown(x) and x.lower() != keep else x for x in as_labels(pd.Series(levels))]
     return pd.Series(np.array([*names, None], object)[codes])
 
 
@@ -47,24 +44,35 @@ def read_labels(obs: pd.DataFrame, keys: dict[str, str | None], name: str) -> tu
     labels = pd.DataFrame({"donor": "reference", "condition": "", "cell_state": None}, pd.RangeIndex(len(obs)))
     for role in ("cell_type", "cell_state"):
         if (key := keys[role]) is not None:
-            labels[role] = _text(require_column(obs, key, f"the {name}", complete=False))
+            column = require_column(obs, key, f"the {name}", complete=False)
+            labels[role] = _text(column).mask(no_cell_type(column))
     findings = []
-    if (unlabelled := labels["cell_type"].isna()).all():
+    untyped = labels["cell_type"].isna().to_numpy()
+    if untyped.all():
         raise InputError(f"No cell of the {name} has a label in {keys['cell_type']!r}. Choose another column.")
-    if unlabelled.any():
-        spellings = sorted({str(label) for label in obs[keys["cell_type"]][unlabelled.to_numpy()]})
-        findings.append(
-            f"Left out {unlabelled.sum():,} of the {name}'s {len(obs):,} cells, which have no cell type "
-            f"({examples(spellings, 6)})."
-        )
-    labels = labels[~unlabelled]
-    for role in ("donor", "condition"):
-        if (key := keys[role]) is not None:
-            labels[role] = as_labels(require_column(obs.iloc[labels.index], key, f"the {name}")).to_numpy()
+    if untyped.any():
+        findings.append(left_out(obs[keys["cell_type"]], untyped, "cell type", f"the {name}'s"))
+    labels = labels[~untyped]
+    if keys["donor"] is not None:
+        labels, more = _with_donors(labels, require_column(obs, keys["donor"], f"the {name}", complete=False), name)
+        findings += more
+    if (key := keys["condition"]) is not None:
+        labels["condition"] = as_labels(require_column(obs.iloc[labels.index], key, f"the {name}")).to_numpy()
     if keys["condition"] is None:
         labels, more = _controls(labels, _few_levels(obs, keys), name)
         findings += more
     return labels, findings
+
+
+def _with_donors(labels: pd.DataFrame, donors: pd.Series, name: str) -> tuple[pd.DataFrame, list[str]]:
+    """Name the donors, and leave out the cells of no one person, except of types that have no other cells."""
+    nobody = no_person(donors)[labels.index]
+    labels = labels.assign(donor=np.where(nobody, "unknown", as_labels(donors.iloc[labels.index])))
+    dropped = nobody & labels["cell_type"].isin(labels["cell_type"][~nobody]).to_numpy()
+    if not dropped.any():
+        return labels, []
+    flagged = np.isin(np.arange(len(donors)), labels.index[dropped])
+    return labels[~dropped].copy(), [left_out(donors, flagged, "one donor", f"the {name}'s")]
 
 
 def _few_levels(obs: pd.DataFrame, keys: dict[str, str | None]) -> dict[str, pd.Series]:

@@ -1,6 +1,7 @@
 """Decide which bulk samples are fitted, and say why."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,11 @@ from unbraid._runtime._checks import examples
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._quality import KEPT, LEFT_OUT, assess_samples
 from unbraid.pp._replicates import find_libraries, fingerprints
+from unbraid.pp._units import dense_blocks
 
 
 @dataclass(frozen=True)
-class Samples:
+class Libraries:
     """The outcome of the sample checks."""
 
     quality: pd.DataFrame
@@ -28,23 +30,33 @@ class Samples:
     """Where the sheet gives one library several values: `column`, `sample` (the fitted one), `member` and `value`."""
     findings: list[str]
 
+    def merge(self, matrix: Any, out: np.ndarray) -> None:
+        """Add the fitted samples' values to the zeros of `out`. Lanes in counts are summed, and others averaged."""
+        for rows, block in dense_blocks(matrix):
+            for destination, row in zip(self.destination[rows], block, strict=True):
+                if destination >= 0:
+                    out[destination] += row
+        if self.unit != "counts":
+            out /= np.bincount(self.destination[self.destination >= 0])[:, None]
 
-def check_samples(bulk: AnnData, unit: str | None) -> Samples:
-    """Leave out failed libraries and copies, and sum lanes."""
+
+def check_libraries(bulk: AnnData, unit: str | None) -> Libraries:
+    """Leave out failed libraries and copies, and merge lanes."""
     quality, unit = assess_samples(bulk.X, bulk.obs_names, unit)
     findings = failure_findings(quality)
     (rows,) = np.nonzero(works := (quality["action"] == KEPT).to_numpy())
-    found = find_libraries(fingerprints(bulk.X, works), counts=unit == "counts").set_axis(rows)
+    found = find_libraries(fingerprints(bulk.X, works), unit).set_axis(rows)
     found = found.assign(sample=bulk.obs_names[rows])
     owner = pd.Series(rows, rows, copy=True)
     conflicts, copies, lanes = [], [], []
+    merged = "summed" if unit == "counts" else "averaged"
     for _, members in found[found["library"].duplicated(keep=False)].groupby("library"):
         used = members.index[~members["copy"]]
         owner[members.index], name = used[0], members.at[used[0], "sample"]
         for row, sample, copy in members[["sample", "copy"]].itertuples():
             others = ", ".join(members["sample"].drop(row))
             kind = "lane of one library with" if len(used) > 1 and not copy else "same reads as"
-            action = f"{LEFT_OUT}; {name} is kept" if copy else f"summed into {name}" if len(used) > 1 else KEPT
+            action = f"{LEFT_OUT}; {name} is kept" if copy else f"{merged} into {name}" if len(used) > 1 else KEPT
             quality.loc[row, ["problem", "action"]] = f"{kind} {others}", action
             copies += [f"{sample} = {name}"] * copy
         lanes += [" + ".join(members.loc[used, "sample"])] * (len(used) > 1)
@@ -55,14 +67,14 @@ def check_samples(bulk: AnnData, unit: str | None) -> Samples:
         findings.append(f"Left out copies of other samples ({len(copies)}): {examples(copies, 6)}.")
     if lanes:
         findings.append(
-            f"Summed samples that differ by counting noise alone, as lanes of one library do, into {len(lanes)}: "
-            f"{examples(lanes, 6)}."
+            f"{merged.capitalize()} samples that differ by counting noise alone, as lanes of one library do, "
+            f"into {len(lanes)}: {examples(lanes, 6)}."
         )
     fitted = np.unique(owner)
     destination = np.full(bulk.n_obs, -1)
     destination[rows] = np.where(found["copy"], -1, np.searchsorted(fitted, owner))
     replicates = found.loc[fitted, ["sample", "replicates"]].rename(columns={"replicates": "group"})
-    return Samples(
+    return Libraries(
         quality,
         unit,
         fitted,
