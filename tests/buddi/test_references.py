@@ -37,7 +37,7 @@ def mean_profiles(reference):
 
 def test_cells_without_a_type_are_left_out_and_counted(read, reference):
     labels = reference.obs["cell_type"].astype(object)
-    labels.iloc[:60] = ["nan", "Unknown", "doublet", None, "unassigned", " "] * 10
+    labels.iloc[:60] = ["nan", "Unknown 1", "Mono/T doublets", None, "Low quality", " "] * 10
     labels.iloc[60] = labels.iloc[60].lower()
     expected = read(reference[60:])
     reference.obs["cell_type"] = labels
@@ -45,6 +45,45 @@ def test_cells_without_a_type_are_left_out_and_counted(read, reference):
         adata = read(reference)
     assert settings(adata)["cell_types"] == ["B cells", "Monocytes", "NK cells", "T cells"]
     np.testing.assert_array_equal(adata.X, expected.X)
+
+
+def test_cells_of_no_one_donor_are_left_out_and_counted(read, reference):
+    expected = read(reference[60:])
+    reference.obs["donor"] = [*["doublet", "unassigned", None] * 20, *reference.obs["donor"][60:]]
+    with pytest.warns(UserWarning, match="Left out 60 of the reference's 800 cells, which have no one donor"):
+        np.testing.assert_array_equal(read(reference).X, expected.X)
+
+
+@pytest.mark.parametrize("keys", [["donor", "cell_type"], ["cell_type"]])
+def test_sums_of_cells_stand_in_for_their_cells(read, reference, keys):
+    cells = reference[(reference.obs["cell_type"] != "B cells") | (np.arange(800) < 160)]
+    groups = cells.to_df().groupby([cells.obs[key] for key in keys], observed=True)
+    obs = groups.size().rename("n_cells").reset_index().rename(index=str)
+    options = {"donor_key": "donor" if "donor" in keys else None}
+    found = settings(read(ad.AnnData(groups.sum().to_numpy(), obs, cells.var), **options))
+    expected = settings(read(cells, **options))
+    assert found["shares_of"] == "cells"
+    np.testing.assert_allclose(found["cell_sizes"], expected["cell_sizes"], rtol=1e-4)
+    assert found["reference_groups"]["n_cells"].tolist() == expected["reference_groups"]["n_cells"].tolist()
+
+
+def test_means_with_their_numbers_of_cells_are_no_sums(read, reference):
+    means = mean_profiles(reference)
+    means.obs["n_cells"] = [20, 50, 30, 100]
+    found = settings(read(means, donor_key=None))
+    np.testing.assert_allclose(found["cell_sizes"], settings(read(reference))["cell_sizes"], rtol=1e-4)
+
+
+def test_cells_with_the_size_of_their_cluster_are_no_sums(read, reference):
+    expected = read(reference)
+    reference.obs["n_cells"] = 20 + 10 * reference.obs["cell_type"].cat.codes
+    np.testing.assert_array_equal(read(reference).X, expected.X)
+
+
+def test_counts_corrected_for_ambient_rna_keep_their_cell_sizes(read, reference):
+    expected = settings(read(reference))["cell_sizes"]
+    reference.X = 0.97 * reference.X.toarray() - 1e-9
+    np.testing.assert_allclose(settings(read(reference))["cell_sizes"], 0.97 * expected, rtol=1e-4)
 
 
 @pytest.fixture

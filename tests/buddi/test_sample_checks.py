@@ -90,10 +90,17 @@ def test_lanes_beside_their_sum_are_not_added_to_it(checked, bulk):
 
 
 @pytest.mark.parametrize("unit", ["cpm", "tpm"])
-def test_normalised_lanes_need_their_subjects(checked, bulk, unit):
-    split = as_unit(in_lanes(bulk), unit)
+def test_normalised_lanes_are_averaged(checked, bulk, unit):
+    adata = checked(as_unit(in_lanes(bulk), unit))
+    assert quality(adata).loc["extra3", "action"] == "averaged into sample4"
+    np.testing.assert_allclose(fitted(adata), as_unit(bulk, unit).X, rtol=0.05, atol=5)
+    check_design(adata, "condition", "control")
+
+
+def test_technical_replicates_on_arrays_need_their_subjects(checked, bulk):
+    split = as_unit(in_lanes(bulk), "cpm")
     split.obs = split.obs.rename(columns={"subject": "x"})
-    adata = checked(split)
+    adata = checked(split, unit="array")
     with pytest.raises(ub.InputError, match=r"technical noise alone.*'sample1 = extra0'.*--subject"):
         check_design(adata, "condition", "control", covariate_keys=["x"])
     check_design(adata, "condition", "control", "x")
@@ -147,12 +154,32 @@ def test_columns_in_another_unit_are_named(checked, bulk):
         ("tpm", np.round, "tpm"),
         ("tpm", lambda x: x * np.linspace(0.3, 0.7, len(x))[:, None], "tpm"),
         ("tpm", lambda x: 9 * x + 20, "array"),
+        ("cpm", lambda x: np.round(x * np.geomspace(0.7, 1 / 0.7, len(x))[:, None]), "cpm"),
+        ("tpm", lambda x: 3e5 * x / np.quantile(x, 0.75, axis=1, keepdims=True), "tpm"),
+        ("tpm", lambda x: np.round(3e5 * x / np.quantile(x, 0.75, axis=1, keepdims=True)), "tpm"),
+        ("counts", lambda x: x - 0.03 * x.mean(axis=0) - 1e-9, "counts"),
     ],
 )
 def test_the_unit_is_told_from_the_values(checked, bulk, source, change, unit):
     bulk = as_unit(bulk, source)
     bulk.X = change(bulk.X)
     assert checked(bulk).uns["unbraid"]["unit"] == unit
+
+
+def test_rounded_cpm_is_told_by_having_less_noise_than_counts(checked, bulk):
+    rng = np.random.default_rng(0)
+    means = rng.lognormal(4.5, 2.2, bulk.n_vars) * rng.lognormal(0, 0.2, bulk.shape)
+    means *= np.linspace(0.8e6, 2e6, bulk.n_obs)[:, None] / means.sum(axis=1, keepdims=True)
+    for values, unit in (((rng.poisson(20 * means) / 20).round(), "cpm"), (rng.poisson(means), "counts")):
+        bulk.X = np.float32(values)
+        assert checked(bulk).uns["unbraid"]["unit"] == unit
+
+
+def test_rounding_errors_below_zero_are_zeros_in_files(bulk, tmp_path):
+    table = bulk.to_df().T.copy()
+    table.iloc[-1] = -1e-9
+    table.to_csv(tmp_path / "counts.csv")
+    np.testing.assert_array_equal(ub.io.read_bulk(tmp_path / "counts.csv").X, bulk.X)
 
 
 def test_fpkm_is_taken_as_corrected_for_length(checked, bulk):

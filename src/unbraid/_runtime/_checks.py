@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from itertools import islice
 
+import numpy as np
 import pandas as pd
+
+_ROUNDING = 1e-6
+"""A few steps of single precision, relative to the largest value."""
 
 
 class InputError(ValueError):
@@ -28,3 +32,9 @@ def require_column(table: pd.DataFrame, key: str, where: str, *, complete: bool 
             "Fill them in, or leave those rows out."
         )
     return table[key]
+
+
+def without_rounding_errors(values: np.ndarray) -> np.ndarray:
+    """Set values that are only a rounding error below zero, as subtracting ambient RNA leaves them, to zero."""
+    lowest = values.min(initial=0)
+    return values.clip(min=0) if -_ROUNDING * values.max(initial=0) <= lowest < 0 else values

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples, without_rounding_errors
 from unbraid._runtime._limits import require_bulk_size, require_memory
 from unbraid.io._expression_tables import STRANDS, Options, Strand, Unit, read_expression
 from unbraid.io._folder import read_folder
@@ -109,6 +109,7 @@ def read_bulk(
 
     _report_dates(bulk.var_names, notes)
     if isinstance(bulk.X, np.ndarray):
+        bulk.X = without_rounding_errors(bulk.X)
         _check_values(bulk, path)
         bulk = _sum_repeats(bulk, notes)
     size = f"{bulk.n_obs:,} sample{'s' * (bulk.n_obs > 1)} and {bulk.n_vars:,} genes"

@@ -11,17 +11,10 @@ from scipy import sparse
 from tqdm.auto import tqdm
 
 from unbraid._runtime._backed import read_rows
-from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples, without_rounding_errors
 from unbraid.pp._genes import RIBOSOMAL
 from unbraid.pp._identifiers import gene_symbols
-from unbraid.pp._units import (
-    declared_unit,
-    has_one_depth,
-    require_linear,
-    row_totals,
-    summarise,
-    without_rounding_errors,
-)
+from unbraid.pp._units import declared_unit, has_one_depth, require_linear, row_totals, summarise
 
 ReferenceKind = Literal["cells", "nuclei", "sorted"]
 GROUP_KEYS = ["donor", "condition", "cell_type", "cell_state"]

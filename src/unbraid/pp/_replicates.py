@@ -71,7 +71,7 @@ def find_libraries(prints: Fingerprints, unit: str) -> pd.DataFrame:
     n, n_genes = prints.values.shape
     counts = unit == "counts"
     relative_error = np.sqrt(2 * np.mean(prints.noise_by_gene**2) / n_genes)
-    same, shared, technical = [], [], []
+    same, shared, technical, near = [], [], [], {}
     for start in range(0, n, _BLOCK):
         rows = np.arange(start, min(start + _BLOCK, n))
         half = prints.distances(rows) / 2
@@ -88,19 +88,31 @@ def find_libraries(prints: Fingerprints, unit: str) -> pd.DataFrame:
         for k in np.flatnonzero(identical | poisson | (distance < _BIOLOGICAL_BCV**2)):
             pair = first[k], second[k]
             floor, floor_error = prints.floor(*pair)
+            if not identical[k] and floor - _TO_DIFFER * floor_error < _LANES_BCV**2:
+                near[pair] = distance[k]
             if identical[k] or (poisson[k] and floor < _LANES_BCV**2 + _TO_DIFFER * floor_error):
                 same.append(pair)
                 # Less than counting noise apart: some reads are in both.
                 shared += [pair] if identical[k] or excess[k] < -max(_TO_DIFFER * error[k], noise[k] / 3) else []
+            elif unit in ("tpm", "cpm") and _could_be_lanes(floor, floor_error):
+                same.append(pair)
             elif floor + _TO_DIFFER * floor_error < _TECHNICAL_BCV**2:
-                # In TPM or CPM the counting noise is unknown, so this is all that can show lanes. Arrays have none.
-                (same if unit in ("tpm", "cpm") else technical).append(pair)
+                technical.append(pair)
 
+    if unit in ("tpm", "cpm") and (of_lanes := [near[pair] for pair in same if pair in near]):
+        # The lanes that were found show the counting noise, and so settle the pairs that were too noisy to judge.
+        same += [pair for pair, distance in near.items() if distance < 2 * np.median(of_lanes)]
     copy = np.zeros(n, bool)
     rank = np.argsort(np.argsort(prints.noise if counts else np.arange(n), kind="stable"))
     for pair in shared:
         copy[max(pair, key=rank.__getitem__)] = True
     return pd.DataFrame({"library": _groups(same, n), "copy": copy, "replicates": _groups(same + technical, n)})
+
+
+def _could_be_lanes(floor: float, error: float) -> bool:
+    """Judge normalised samples, whose counting noise is not known: a BCV of lanes fits, and half a biological not."""
+    margin = _TO_DIFFER * error
+    return floor - margin < _LANES_BCV**2 and floor + margin < (_BIOLOGICAL_BCV / 2) ** 2
 
 
 def _groups(pairs: list[tuple[int, int]], n: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples, without_rounding_errors
 
 Unit = Literal["counts", "tpm", "cpm", "fpkm", "array"]
 
@@ -15,8 +15,6 @@ LARGEST_LOG = 30
 """log2(1e6) is 20, and no linear library of thousands of genes peaks this low."""
 LINEAR = "Give raw counts, TPM, CPM or FPKM, or array intensities that are not logged."
 _BLOCK_VALUES = 10_000_000
-_ROUNDING = 1e-6
-"""A few steps of single precision, relative to the largest value."""
 
 
 def row_totals(matrix: Any) -> np.ndarray:
@@ -30,12 +28,6 @@ def dense_blocks(matrix: Any) -> Iterator[tuple[slice, np.ndarray]]:
     for start in range(0, matrix.shape[0], step):
         block = matrix[rows := slice(start, min(start + step, matrix.shape[0]))]
         yield rows, without_rounding_errors(block.toarray() if sparse.issparse(block) else np.asarray(block))
-
-
-def without_rounding_errors(values: np.ndarray) -> np.ndarray:
-    """Set values that are only a rounding error below zero, as subtracting ambient RNA leaves them, to zero."""
-    lowest = values.min(initial=0)
-    return values.clip(min=0) if -_ROUNDING * values.max(initial=0) <= lowest < 0 else values
 
 
 def summarise(matrix: Any) -> pd.DataFrame:
