@@ -60,7 +60,7 @@ class Toy(SafeSaving):
         cls.register_manager(manager)
 
     def train(self, **options):
-        fit(self, Plan(self.module), Data(), max_epochs=5, seed=0, run={}, enable_progress_bar=False, **options)
+        fit(self, Plan(self.module), Data(), max_epochs=5, seed=0, run={}, **{"enable_progress_bar": False} | options)
         return self.module.weight.item()
 
     def _saved_state(self):
@@ -82,6 +82,21 @@ def toy():
 
 def names(folder):
     return sorted(file.name for file in folder.iterdir())
+
+
+def test_a_log_gets_one_line_for_a_step(toy, capsys):
+    toy.train(enable_progress_bar=True)
+    assert tuple(capsys.readouterr()) == ("", "Training...\n")
+    toy.train(enable_progress_bar=False)
+    assert tuple(capsys.readouterr()) == ("", "")
+
+
+def test_a_terminal_gets_one_bar_for_a_step(toy, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("unbraid._runtime._progress._DELAY_SECONDS", 0)
+    toy.train(enable_progress_bar=True)
+    (line,) = capsys.readouterr().err.rstrip("\n").split("\n")
+    assert line.rpartition("\r")[2].startswith("Training: 100%")
 
 
 def test_a_zeroed_block_is_found(toy, tmp_path):

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 import torch
 from lightning import Callback, LightningDataModule, LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from scvi.model.base import BaseModelClass
@@ -23,6 +23,7 @@ from scvi.train import SaveCheckpoint, Trainer
 from unbraid._runtime._checkpoints import Progress, Snapshots, read_checkpoint
 from unbraid._runtime._checks import InputError
 from unbraid._runtime._devices import Devices, choose_accelerator
+from unbraid._runtime._progress import progress
 from unbraid._runtime._ranks import world_size
 from unbraid._runtime._saving import read_weights
 
@@ -79,11 +80,11 @@ def fit(
             Path(checkpoint_dir) / f"{type(model).__name__}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.ckpt"
         )
         path.parent.mkdir(parents=True, exist_ok=True)
-    progress = Progress(seed, path)
+    position = Progress(seed, path)
     with seeded(seed), quiet_lightning():
         options = {"early_stopping_monitor": monitor, "checkpointing_monitor": monitor} | trainer_kwargs
         trainer = _trainer(plan, max_epochs, accelerator, devices, options)
-        trainer.callbacks.append(progress)  # Passed as an argument, it would bring scvi-tools' pickles with it.
+        trainer.callbacks.append(position)  # Passed as an argument, it would bring scvi-tools' pickles with it.
         trainer._model = Snapshots(model, finish)
         # scvi-tools would look for a pickle, so the best weights are loaded here.
         best = [c for c in trainer.callbacks if isinstance(c, SaveCheckpoint) and c.load_best_on_end]
@@ -104,10 +105,34 @@ def fit(
         # Each process has kept batch statistics of its own.
         model.module.load_state_dict(trainer.strategy.broadcast(model.module.cpu().state_dict()))
     model.module.eval().to(trainer.strategy.root_device)
-    table = pd.DataFrame.from_dict(progress.epochs, orient="index")
+    table = pd.DataFrame.from_dict(position.epochs, orient="index")
     table.index = (table.index + done).rename("epoch")
     history |= {name: pd.concat([history.get(name), table[[name]].dropna()]) for name in table}
     model.history_, model.is_trained_, model.trainer = history, True, trainer
+
+
+class _EpochBar(ProgressBar):
+    """One bar for a whole training run. scvi-tools' own is redrawn in a log too, twice an epoch."""
+
+    is_enabled = True
+
+    def enable(self) -> None:
+        self.is_enabled = True
+
+    def disable(self) -> None:
+        """Lightning calls this in every process but the first."""
+        self.is_enabled = False
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        epochs = {"total": trainer.max_epochs, "initial": trainer.current_epoch, "unit": "epoch"}
+        self.bar = progress(None, "Training", disable=None if self.is_enabled else True, **epochs)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        self.bar.set_postfix(self.get_metrics(trainer, pl_module), refresh=False)
+        self.bar.update()
+
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        self.bar.close()
 
 
 def _trainer(
@@ -127,6 +152,11 @@ def _trainer(
         options = {"plugins": [LightningEnvironment()]} | options
     given = options.pop("callbacks", None) or []
     callbacks = [given] if isinstance(given, Callback) else list(given)
+    shows_progress = options.get("enable_progress_bar", True) and options.get("progress_bar_refresh_rate", 1)
+    if shows_progress and "simple_progress_bar" not in options:
+        options = options | {"simple_progress_bar": False}
+        if not any(isinstance(callback, ProgressBar) for callback in callbacks):
+            callbacks.append(_EpochBar())
     # scvi-tools refuses Lightning's own checkpoints, or adds its own beside them.
     late = [c for c in callbacks if isinstance(c, ModelCheckpoint) and not isinstance(c, SaveCheckpoint)]
     options = {"logger": False, "use_distributed_sampler": False} | options

@@ -14,9 +14,9 @@ import scvi
 import torch
 from anndata import AnnData
 from scvi.model.base import BaseModelClass
-from tqdm.auto import tqdm
 
 from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._progress import progress
 from unbraid._runtime._saving import SafeSaving
 from unbraid._runtime._training import fit, seeded
 from unbraid.buddi._annotation import store
@@ -827,7 +827,7 @@ class BuDDI(SafeSaving):
                 "and a positive `n_genes` and `log2fc`."
             )
         rows = []
-        for responder in tqdm([types.index(name) for name in chosen], desc="Rehearsing", delay=5):
+        for responder in progress([types.index(name) for name in chosen], "Rehearsing"):
             rng = np.random.default_rng([seed, responder])
             effect = names.index(contrast)
             rows.append(self._decoder.rehearse(study, self._refit, responder, effect, n_genes, log2fc, rng))

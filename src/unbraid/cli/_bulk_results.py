@@ -71,12 +71,11 @@ def require_room(combined: AnnData, n_samples: int, folder: Path) -> None:
 
 def write_expression(model: ub.BuDDI, data: AnnData, folder: Path) -> None:
     """Write each sample's expression in each type, a block of samples at a time."""
-    from tqdm.auto import tqdm
-
     from unbraid._runtime._output import write_h5ad_blocks
+    from unbraid._runtime._progress import progress
 
     step = max(1, _BLOCK_VALUES // (data.n_vars * len(data.uns["buddi"]["cell_types"])))
-    starts = tqdm(range(0, data.n_obs, step), desc="Writing each type's expression", delay=5)
+    starts = progress(range(0, data.n_obs, step), "Writing each type's expression")
     blocks = (model.get_cell_type_expression(samples=list(data.obs_names[start : start + step])) for start in starts)
     try:
         write_h5ad_blocks(blocks, path := folder / "cell_type_expression.h5ad")

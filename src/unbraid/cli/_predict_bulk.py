@@ -23,11 +23,11 @@ def predict_bulk(
     import anndata as ad
     import numpy as np
     import pandas as pd
-    from tqdm.auto import tqdm
 
     from unbraid._runtime._backed import read_rows
     from unbraid._runtime._checks import examples
     from unbraid._runtime._output import write_h5ad, write_table
+    from unbraid._runtime._progress import progress
     from unbraid.pp._libraries import failure_findings
     from unbraid.pp._quality import KEPT, assess_samples
     from unbraid.report._prediction import bulk_prediction
@@ -43,7 +43,7 @@ def predict_bulk(
 
     parts, scores = [], []
     blocks = np.array_split(kept, -(-len(kept) * data.n_vars // _BLOCK_VALUES))
-    for rows in tqdm(blocks, desc="Scoring the samples", delay=5):
+    for rows in progress(blocks, "Scoring the samples"):
         values = matrix[rows] if in_memory else read_rows(matrix, rows).toarray()
         block = ad.AnnData(values, data.obs.iloc[rows].copy(), data.var.copy(), {**data.uns, **checks})
         block = block if gene_table is None else ub.pp.rename_genes(block, gene_table)

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from tqdm.auto import tqdm
 
 from unbraid._runtime._backed import read_rows
 from unbraid._runtime._checks import InputError, examples, without_rounding_errors
+from unbraid._runtime._progress import progress
 from unbraid.pp._genes import RIBOSOMAL
 from unbraid.pp._identifiers import gene_symbols
 from unbraid.pp._units import declared_unit, has_one_depth, require_linear, row_totals, summarise
@@ -70,7 +70,7 @@ def digest(matrix: Any, labels: pd.DataFrame, onto_bulk: sparse.csr_matrix, seed
     counts = squares = by_depth = sparse.csr_matrix((by_group.ngroups, onto_bulk.shape[1]))
     summaries, cells, gene_totals = [], [], np.zeros(matrix.shape[1])
     step = max(1, _BLOCK_VALUES // matrix.shape[1])
-    for start in tqdm(range(0, len(labels), step), desc="Reading the reference", delay=5):
+    for start in progress(range(0, len(labels), step), "Reading the reference"):
         rows = slice(start, min(start + step, len(labels)))
         block = read_rows(matrix, labels.index[rows].to_numpy())
         block.data = without_rounding_errors(block.data)
