@@ -1,5 +1,8 @@
 """What is too large is refused before the work, with a remedy."""
 
+import gzip
+import sys
+
 import numpy as np
 import openpyxl
 import pytest
@@ -62,9 +65,50 @@ def test_a_workbook_is_limited_by_its_content_and_not_by_its_formats(tmp_path, m
     book.active["XFD100000"].number_format = "0.0"
     book.save(tmp_path / "counts.xlsx")
     assert ub.io.read_bulk(tmp_path / "counts.xlsx").X.tolist() == [[3, 4]]
-    monkeypatch.setattr("unbraid.io._grid.MAX_WORKBOOK_BYTES", (tmp_path / "counts.xlsx").stat().st_size)
+    monkeypatch.setattr("unbraid.io._workbooks.MAX_WORKBOOK_BYTES", (tmp_path / "counts.xlsx").stat().st_size)
     with pytest.raises(ub.InputError, match=r"unpacks to over.*as CSV"):
         ub.io.read_bulk(tmp_path / "counts.xlsx")
+
+
+@pytest.mark.parametrize("name", ["cells.rds", "counts.tsv.gz", "matrix.mtx.gz", "cells.rds.gz"])
+def test_a_small_file_that_unpacks_to_8_gib_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("unbraid.io._compressed.FREE_BYTES", 30e6)
+    content = gzip.compress(bytes(2**23)) * 2**10
+    (tmp_path / name).write_bytes(gzip.compress(content, 1) if name == "cells.rds.gz" else content)
+    for beside in ("genes.tsv", "barcodes.tsv"):
+        (tmp_path / beside).write_text("a\n")
+    with pytest.raises(ub.InputError, match=f"{name} unpacks to over 500 times its size"):
+        ub.io.read_cells(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["cells.rds", "counts.tsv.gz"])
+def test_a_file_whose_content_exceeds_memory_is_refused_before_it_is_parsed(spare, tmp_path, name):
+    (tmp_path / name).write_bytes(gzip.compress(bytes(2**23)) * 20)
+    spare(60)
+    with pytest.raises(ub.InputError, match=f"{name} needs about"):
+        ub.io.read_bulk(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [("value", 1, "far to the right.*XFD1\\."), ("number_format", "0.0", "formatted cells far beyond")],
+)
+def test_a_workbook_that_reaches_its_last_column_is_refused(tmp_path, monkeypatch, setting, value, message):
+    monkeypatch.setattr("unbraid.io._workbooks.MAX_CELLS_PASSED", 2e6)
+    book = openpyxl.Workbook()
+    for line in range(1, 201):
+        book.active.append([f"gene{line}", line])
+        setattr(book.active.cell(line, 16_384), setting, value)
+    book.save(tmp_path / "counts.xlsx")
+    with pytest.raises(ub.InputError, match=message):
+        ub.io.read_bulk(tmp_path / "counts.xlsx")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="psutil reads this limit on Linux only")
+def test_a_limit_on_address_space_counts(monkeypatch):
+    held = _limits.psutil.Process().memory_info()
+    monkeypatch.setattr(_limits.psutil.Process, "rlimit", lambda *_: (held.vms + 10**8, -1))
+    assert _limits.memory_limit() == pytest.approx(held.rss + 10**8, abs=10**7)
 
 
 def test_isolate_refuses_too_many_cells_and_leaves_nothing(tmp_path, monkeypatch):

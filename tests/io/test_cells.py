@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.io import mmwrite
 
 from unbraid import InputError
-from unbraid.io import read_cells, read_reference
+from unbraid.io import read_bulk, read_cells, read_reference
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::FutureWarning", "ignore:Writing zarr")
 
@@ -57,6 +57,23 @@ def test_counts_are_found_on_disk_among_many_cells(tmp_path):
     counts = sparse.csr_matrix(np.tile(COUNTS, (130, 1)))
     AnnData(counts.log1p(), layers={"counts": counts}).write_h5ad(tmp_path / "c.h5ad")
     assert values(read_cells(tmp_path / "c.h5ad", backed=True)) == counts.toarray().tolist()
+
+
+@pytest.mark.parametrize("others", [{}, {"spliced": COUNTS // 2, "unspliced": COUNTS // 3}])
+def test_the_layer_named_counts_is_taken_and_copied(tmp_path, others):
+    counts = COUNTS if others else COUNTS * 0.75  # Corrected for ambient RNA.
+    logged(counts=counts, **others).write_h5ad(tmp_path / "c.h5ad")
+    cells = read_cells(tmp_path / "c.h5ad")
+    assert values(cells) == counts.tolist()
+    assert not np.shares_memory(cells.X, cells.layers["counts"])
+
+
+def test_a_rounding_error_below_zero_is_zero(tmp_path, write):
+    logged(umi=np.where(COUNTS, COUNTS, -1e-7)).write_h5ad(tmp_path / "c.h5ad")
+    assert values(read_cells(tmp_path / "c.h5ad")) == COUNTS.tolist()
+    assert read_bulk(write("gene,a,b\nA,-2.2e-16,900\nB,-0.00001,4\n")).X.tolist() == [[0, 0], [900, 4]]
+    with pytest.raises(InputError, match="negative"):
+        read_bulk(write("gene,a,b\nA,-0.01,900000\nB,3,4\n"))
 
 
 def test_two_layers_of_counts_need_a_choice(tmp_path):
@@ -129,6 +146,49 @@ def test_10x_h5(tmp_path, write):
     write(LABELS, "cell_types.csv")
     cells = read_cells(tmp_path / "c.h5")
     assert (values(cells), cells.obs["cell_type"].tolist()) == (COUNTS.tolist(), list("BBTT"))
+
+
+GENOMES = {"hg19": ["CD14", "C3"], "mm10": ["C3"]}
+
+
+@pytest.mark.parametrize("layout", ["h5", "h5 of Cell Ranger 2", "folder"])
+def test_the_genes_of_several_genomes_lose_their_prefixes(tmp_path, write, layout):
+    genomes = np.array([genome for genome, genes in GENOMES.items() for _ in genes])
+    names = np.array([f"{genome}_{gene}" for genome, genes in GENOMES.items() for gene in genes])
+    ids = np.array(["hg19_ENSG01", "hg19_ENSG02", "mm10_ENSMUSG03"])
+    path = tmp_path / "c.h5"
+
+    def store(file, group, counts, barcodes, **texts):
+        matrix = sparse.csr_matrix(counts.astype(np.int32))
+        file.update({f"{group}/{key}": getattr(matrix, key) for key in ("data", "indices", "indptr")})
+        file.update({f"{group}/{key}": np.array(text, "S") for key, text in (texts | {"barcodes": barcodes}).items()})
+        file[f"{group}/shape"] = counts.shape[::-1]
+
+    with h5py.File(path, "w") as file:
+        if layout == "h5":
+            features = {"id": ids, "name": names, "genome": genomes, "feature_type": ["Gene Expression"] * 3}
+            store(file, "matrix", COUNTS, BARCODES, **{f"features/{key}": text for key, text in features.items()})
+        else:
+            store(file, "hg19", COUNTS[:, :2], BARCODES, genes=ids[:2], gene_names=names[:2])
+            store(
+                file, "mm10", COUNTS[[0, 1, 3], 2:], np.array(BARCODES)[[0, 1, 3]], genes=ids[2:], gene_names=names[2:]
+            )
+    if layout == "folder":
+        write("\n".join(BARCODES), "tenx/barcodes.tsv")
+        path = write("\n".join(map("\t".join, zip(ids, names, strict=True))), "tenx/genes.tsv").parent
+        mmwrite(path / "matrix.mtx", sparse.coo_matrix(COUNTS.T))
+    with pytest.warns(UserWarning, match=r"hg19 \(54% of the counts\), mm10 \(46%"):
+        cells = read_cells(path)
+    assert (values(cells), cells.var_names.tolist()) == (COUNTS.tolist(), ["CD14", "C3", "mm10_C3"])
+    assert cells.var["gene_ids"].tolist() == ["ENSG01", "ENSG02", "ENSMUSG03"]
+
+
+@pytest.mark.parametrize(("key", "message"), [("active.ident", "LoadH5Seurat"), ("X", "not a 10x file")])
+def test_an_h5_of_another_kind_is_named(tmp_path, key, message):
+    with h5py.File(tmp_path / "c.h5", "w") as file:
+        file[key] = [1]
+    with pytest.raises(InputError, match=message):
+        read_cells(tmp_path / "c.h5")
 
 
 def test_loom(tmp_path):

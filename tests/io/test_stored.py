@@ -56,7 +56,7 @@ def test_only_large_data_stored_by_cell_stay_on_disk(tmp_path, data, monkeypatch
     assert cells.layers["by_gene"].toarray().tolist() == read_bulk(tmp_path / "c.h5ad").X.tolist() == VALUES
 
 
-@pytest.mark.parametrize(("name", "message"), [("c.rds", "cannot be opened"), ("c.h5ad", "cannot be opened")])
+@pytest.mark.parametrize(("name", "message"), [("c.rds", "not written by R"), ("c.h5ad", "cannot be opened")])
 def test_other_files_are_refused(write, name, message):
     with pytest.raises(InputError, match=message):
         read_cells(write("text", name))

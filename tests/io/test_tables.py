@@ -1,6 +1,7 @@
 """A count table in the forms that people and spreadsheets save."""
 
 import gzip
+import lzma
 import subprocess
 import sys
 
@@ -101,11 +102,16 @@ def test_a_faulty_table_gets_its_cause(write, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("t.gz", "cannot be opened"), ("t.xlsx", "cannot be opened"), ("t.ods", "save it as")]
+    ("name", "message"), [("t.xlsx", "cannot be opened"), ("t.ods", "save it as"), ("t.h5ad.gz", "gunzip")]
 )
 def test_a_file_that_is_not_what_it_is_called(write, name, message):
     with pytest.raises(InputError, match=message):
         read_bulk(write(CLEAN, name))
+
+
+@pytest.mark.parametrize(("name", "pack"), [("t.gz", bytes), ("t.csv", gzip.compress), ("t.csv.xz", lzma.compress)])
+def test_compression_is_known_by_content_since_browsers_unpack_without_renaming(write, name, pack):
+    assert read_bulk(write(pack(CLEAN.encode()), name)).to_df().equals(read_bulk(write(CLEAN)).to_df())
 
 
 @pytest.mark.parametrize(("decimal", "value"), [(".", 1.2), (",", 1200)])

@@ -8,6 +8,8 @@ import pandas as pd
 
 _ROUNDING = 1e-6
 """A few steps of single precision, relative to the largest value."""
+_MAX_ROUNDING = 0.005
+"""What writing two decimals can lose. Beside a million reads, a millionth would be a whole read."""
 
 
 class InputError(ValueError):
@@ -37,4 +39,5 @@ def require_column(table: pd.DataFrame, key: str, where: str, *, complete: bool 
 def without_rounding_errors(values: np.ndarray) -> np.ndarray:
     """Set values that are only a rounding error below zero, as subtracting ambient RNA leaves them, to zero."""
     lowest = values.min(initial=0)
-    return values.clip(min=0) if -_ROUNDING * values.max(initial=0) <= lowest < 0 else values
+    tolerance = min(_ROUNDING * values.max(initial=0), _MAX_ROUNDING)
+    return values.clip(min=0) if -tolerance <= lowest < 0 else values

@@ -16,7 +16,7 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def memory_limit() -> float:
-    """Return the bytes that this process may use: the machine's, or less under SLURM or in a container."""
+    """Return the bytes that this process may use: the machine's, or less in a job or a container."""
     if given := os.environ.get(MEMORY_VARIABLE):
         try:
             return float(given) * 1e9
@@ -31,7 +31,17 @@ def memory_limit() -> float:
             file = _GROUPS / controller / folder / ("memory.limit_in_bytes" if controller else "memory.max")
             if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdecimal():
                 limits.append(int(text))
-    return min(limits)
+    return min(limits + _address_space_limit())
+
+
+def _address_space_limit() -> list[int]:
+    """Express `ulimit -v`, which Grid Engine sets, as memory in use. Addresses that are only reserved count to it."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return []
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    held = process.memory_info()
+    return [] if limit == psutil.RLIM_INFINITY else [limit - held.vms + held.rss]
 
 
 def require_memory(n_bytes: float, work: str, remedy: str) -> None:

@@ -10,11 +10,11 @@ from anndata import AnnData
 from mudata import MuData
 
 from unbraid._runtime._checks import InputError, examples
-from unbraid.io._grid import WORKBOOKS
-from unbraid.io._names import BARCODE_HEADINGS
+from unbraid.io._names import BARCODE_HEADINGS, is_r_file
 from unbraid.io._notes import Notes
 from unbraid.io._sheets import load_sheet
 from unbraid.io._text import read_lines
+from unbraid.io._workbooks import WORKBOOKS
 
 _TABLE = re.compile(r"(?!\.|~\$|.*(features|genes)\.).*\.(csv|tsv|txt)(\.gz)?", re.IGNORECASE)
 _LABELS = re.compile(r"label|meta|annot|cell.?type|cluster|ident", re.IGNORECASE)
@@ -36,7 +36,7 @@ def add_labels(
             f"The labels name none of the cells. They have {examples(table.index)}, and the cells are "
             f"{examples(cells.obs_names)}. Use the same barcodes, with the same prefix."
         )
-    if isinstance(labels, str | PathLike) and Path(labels).suffix.lower() not in WORKBOOKS:
+    if isinstance(labels, str | PathLike) and _is_text(Path(labels)):
         first_line = next(read_lines(Path(labels).expanduser(), Notes()))
         if _words(first_line).isin(ours[~kept]).any():
             raise InputError(f"{Path(labels).name} starts with a barcode. Add a header, such as 'barcode,cell_type'.")
@@ -49,6 +49,10 @@ def add_labels(
     for key, column in joined.items():
         cells.obs[key] = column.cat.remove_unused_categories() if column.dtype == "category" else column
     return cells
+
+
+def _is_text(path: Path) -> bool:
+    return path.suffix.lower() not in WORKBOOKS and not is_r_file(path)
 
 
 def _stems(barcodes: pd.Index) -> pd.Index:

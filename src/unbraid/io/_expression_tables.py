@@ -13,7 +13,7 @@ from anndata import AnnData
 
 from unbraid._runtime._checks import InputError, examples
 from unbraid._runtime._limits import require_bulk_size, require_memory
-from unbraid.io._grid import USE_H5AD, Grid, Rows, clean, read_grid
+from unbraid.io._grid import Grid, Rows, clean, read_grid
 from unbraid.io._join import refuse_transposed
 from unbraid.io._names import (
     ANNOTATION_ENDING,
@@ -31,6 +31,7 @@ from unbraid.io._names import (
 from unbraid.io._notes import Notes, repeats_allowed
 from unbraid.io._numbers import DecimalMark, is_missing, is_number
 from unbraid.io._table import Table, filled, split_header, without_header
+from unbraid.io._text import USE_H5AD
 
 Unit = Literal["counts", "tpm", "cpm", "fpkm", "array"]
 Strand = Literal["unstranded", "forward", "reverse"]
@@ -88,7 +89,12 @@ class Expression:
 
 def read_expression(path: Path, options: Options, notes: Notes) -> Expression:
     """Read one file of one or more samples."""
-    grid = read_grid(path, notes, whole=False)
+    return expression_of_grid(read_grid(path, notes, whole=False), options, notes)
+
+
+def expression_of_grid(grid: Grid, options: Options, notes: Notes) -> Expression:
+    """Find the genes, the samples and their values among the cells of a file."""
+    path = grid.path
     opening = str(grid.cells.iloc[0, 0])
     table, n_declared = _gct(grid) if opening in ("#1.2", "#1.3") else (split_header(grid, GENE_HEADINGS, notes), None)
     if table.find({"md5", "md5sum"}):
@@ -206,14 +212,22 @@ def _plain_rows(
 
 def _table_unit(unit: str | None, layout: str, names: list[str], values: np.ndarray, table: Table) -> str | None:
     """Return the declared unit, or the one that the layout, the file's name or the headings give."""
-    whole = not any((row % 1).any() for row in values)
     # These layouts often outlive a normalisation, so they vouch for whole numbers only.
-    if whole and layout in ("featureCounts output", "HTSeq output"):
+    if layout in ("featureCounts output", "HTSeq output") and _are_whole(values):
         if unit not in (None, "counts"):
             raise InputError(f"{table.name} is {layout}, which holds counts and not {unit}. Leave the unit out.")
         return "counts"
+    return unit or unit_in_names(names, values)
+
+
+def unit_in_names(names: list[str], values: np.ndarray) -> str | None:
+    """Return "tpm" or "fpkm" if the names of the file and its samples say so, and the values have decimals."""
     named = {word.replace("rpkm", "fpkm") for name in names for word in _MEASURE.findall(name.lower())}
-    return unit or (named.pop() if not whole and named in ({"fpkm"}, {"tpm"}) else None)
+    return named.pop() if named in ({"fpkm"}, {"tpm"}) and not _are_whole(values) else None
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return not any((row % 1).any() for row in values)
 
 
 def _gct(grid: Grid) -> tuple[Table, int]:

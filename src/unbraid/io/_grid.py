@@ -1,33 +1,30 @@
 """A text file or workbook as a grid of text cells."""
 
 import csv
-import datetime
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
-from zipfile import ZipFile, is_zipfile
+from zipfile import is_zipfile
 
-import openpyxl
 import pandas as pd
-from openpyxl.utils.datetime import to_excel
 
-from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._checks import InputError
 from unbraid._runtime._limits import require_memory
+from unbraid.io._names import is_r_file
 from unbraid.io._notes import Notes
-from unbraid.io._text import opening, read_lines
+from unbraid.io._text import USE_H5AD, opening, read_lines
+from unbraid.io._unread import refuse_unread
+from unbraid.io._workbooks import WORKBOOKS, workbook_rows
 
-MAX_WORKBOOK_BYTES = 1_000_000_000
-WORKBOOKS = (".xlsx", ".xlsm")
 BLOCK_CELLS = 1_000_000
 _MIN_BLOCK_ROWS = 100
 _BYTES_PER_CELL = 75  # At the peak of reading a table of counts.
-USE_H5AD = "Keep fewer samples, or use h5ad."
-_NOT_TABLES = (".ods", ".numbers", ".rds", ".rda", ".rdata", ".zip", ".tar", ".bam", ".h5", ".h5ad", ".h5mu")
+_NOT_TABLES = (".ods", ".numbers", ".zip", ".tar", ".bam", ".h5", ".h5ad", ".h5mu")
 
 Rows = dict[int, list[str]]
 
@@ -67,27 +64,38 @@ def clean(text: str) -> str:
 
 
 def read_grid(path: Path, notes: Notes, *, whole: bool = True) -> Grid:
-    """Read delimited text or an Excel workbook. Unless `whole`, leave most of a large file for later."""
+    """Read delimited text, a workbook or a table of R's. Unless `whole`, leave most of a large file for later."""
+    refuse_unread(path)
     if Path(path.name.lower().removesuffix(".gz")).suffix in _NOT_TABLES and path.is_file():
         raise InputError(f"{path.name} is not a kind of table that can be read. Unpack it, or save it as CSV or xlsx.")
-    metadata: list[list[str]] = []
-    dated: dict[str, str] = {}
+    if is_r_file(path):
+        from unbraid.io.r._contents import as_columns, read_contents, text_rows
+
+        return grid_of_rows(path, text_rows(as_columns(read_contents(path, notes), path)), whole=whole)
     # Sequencing firms give the ending .xls to text and to workbooks alike.
     if path.suffix.lower() in WORKBOOKS or (path.suffix.lower() == ".xls" and is_zipfile(path)):
-        with opening(path):
-            separator, numbered = "", iter(_workbook_rows(path, dated, notes).items())
-    else:
-        lines = read_lines(path, notes)
-        top = list(islice(lines, 200))
-        separator = _separator(top)
-        numbered = _text_rows(chain(top, lines), separator, path)
+        dated: dict[str, str] = {}
+        grid = grid_of_rows(path, _workbook(path, dated, notes), points_are_decimal=False)
+        return replace(grid, dated=dated)
+    lines = read_lines(path, notes)
+    top = list(islice(lines, 200))
+    separator = _separator(top)
+    numbered = _text_rows(chain(top, lines), separator, path)
+    return grid_of_rows(path, numbered, whole=whole, points_are_decimal=separator not in ("\t", ";"))
+
+
+def grid_of_rows(
+    path: Path, numbered: Iterable[tuple[int, list[str]]], *, whole: bool = True, points_are_decimal: bool = True
+) -> Grid:
+    """Clean the numbered rows of a file. Unless `whole`, leave all but the first block of them for later."""
+    metadata: list[list[str]] = []
     blocks = _blocks(numbered, metadata)
     rows: Rows = {}
     shared = cache(clean)  # Counts repeat, so equal cells share one string.
     for block in blocks:
         require_memory(_BYTES_PER_CELL * sum(map(len, block.values())), f"Reading {path.name}", USE_H5AD)
         rows |= {line: row for line, raw in block.items() if any(row := list(map(shared, raw)))}
-        if separator and not whole:
+        if not whole:
             break
     if not rows:
         raise InputError(f"{path.name} holds no table: it is empty, or has metadata only. Export the table again.")
@@ -95,7 +103,7 @@ def read_grid(path: Path, notes: Notes, *, whole: bool = True) -> Grid:
     padded = [row if len(row) == width else [*row, *[None] * (width - len(row))] for row in rows.values()]
     cells = pd.DataFrame(padded, list(rows), pd.RangeIndex(1, width + 1), dtype=object)
     cells = cells.loc[:, cells.to_numpy().astype(bool).any(axis=0)]
-    return Grid(path, cells, separator not in ("", "\t", ";"), metadata, dated, blocks)
+    return Grid(path, cells, points_are_decimal, metadata, rest=blocks)
 
 
 def _blocks(rows: Iterable[tuple[int, list[str]]], metadata: list[list[str]]) -> Iterator[Rows]:
@@ -150,36 +158,10 @@ def _text_rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[tup
         ) from error
 
 
-def _workbook_rows(path: Path, dated: dict[str, str], notes: Notes) -> Rows:
-    with path.open("rb") as file:
-        if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
-            raise InputError(f"{path.name} unpacks to over {MAX_WORKBOOK_BYTES // 10**6:,} MB. Save the table as CSV.")
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        # A cover page has no two cells side by side.
-        tables = [sheet for sheet in visible if any(len(row) - row.count(None) > 1 for row in sheet.values)]
-        chosen, *others = tables or book.worksheets[:1]
-        if others:
-            notes.warn(
-                f"Read the worksheet {chosen.title!r} of {path.name}, and not "
-                f"{examples(sheet.title for sheet in others)}. To read another, move it to the front."
-            )
-        rows = {}
-        for line, row in enumerate(chosen.values, start=1):
-            # Cells that only have a format can reach to the last row and column of a worksheet.
-            if filled := [column for column, cell in enumerate(row) if cell is not None]:
-                rows[line] = [_cell_text(cell, book.epoch, dated) for cell in row[: filled[-1] + 1]]
+def _workbook(path: Path, dated: dict[str, str], notes: Notes) -> Iterator[tuple[int, list[str]]]:
+    """Give a workbook's rows one width, since a short row of text has a meaning that they lack."""
+    with opening(path):
+        rows = dict(workbook_rows(path, dated, notes))
     width = max(map(len, rows.values()), default=0)
     require_memory(_BYTES_PER_CELL * width * len(rows), f"Reading {path.name}", USE_H5AD)
-    return {line: row + [""] * (width - len(row)) for line, row in rows.items()}
-
-
-def _cell_text(cell: object, epoch: datetime.datetime, dated: dict[str, str]) -> str:
-    text = "" if cell is None else str(cell)
-    # Excel has a 29 February 1900, so that the days 59 and 60 come back as one date.
-    if isinstance(cell, datetime.date | datetime.time | datetime.timedelta) and not text.startswith("1900-02-28"):
-        dated[text] = str(to_excel(cell, epoch)).removesuffix(".0")
-    # A fourth decimal shows that a stored number's point, unlike that of a text, is no thousands separator.
-    return f"{text}0" if isinstance(cell, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text
+    return ((line, row + [""] * (width - len(row))) for line, row in rows.items())

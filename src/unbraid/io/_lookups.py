@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples, without_rounding_errors
 from unbraid.io._grid import clean, read_grid
 from unbraid.io._names import (
     GENE_HEADINGS,
@@ -69,6 +69,7 @@ def read_fractions(path: str | PathLike[str], *, decimal: DecimalMark | None = N
     if signed := all(cell.endswith("%") or cell == "0" or is_missing(cell) for cell in cells.to_numpy().flat):
         table = replace(table, body=cells.map(lambda cell: cell.rstrip("% ")))
     values = table.numbers(columns, decimal, blanks=True)
+    values = without_rounding_errors(values)
     _refuse(table, columns, values < 0, "is negative. Fractions run from 0 to 1; leave unknown ones blank.")
     # In per cent, most samples have a value above 1, whether they are the rows or the columns.
     by_row, by_column = (values > 1).any(axis=1), (values > 1).any(axis=0)

@@ -1,7 +1,7 @@
 """What programs and people call columns, rows and files."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 
 
 def fold(heading: str) -> str:
@@ -58,6 +58,11 @@ _FILE_ENDING = re.compile(
     r"|\.(gz|xls|bam|sam|cram|txt|tsv|csv|tab|sf|gct|xlsx))+$",
     re.IGNORECASE,
 )
+
+
+def is_r_file(path: PurePath) -> bool:
+    """Whether the file's ending is one that R's `saveRDS` or `save` is given."""
+    return path.name.lower().removesuffix(".gz").endswith((".rds", ".rdata", ".rda", ".robj"))
 
 
 def sample_of_file(path: str) -> str:

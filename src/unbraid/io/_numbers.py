@@ -10,7 +10,9 @@ import pandas as pd
 from unbraid._runtime._checks import InputError
 
 DecimalMark = Literal[".", ","]
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "[not available]", "[not applicable]", "'--"})
+MISSING = frozenset(
+    {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "[not available]", "[not applicable]", "--", "'--"}
+)
 
 
 def _spelling(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -30,6 +32,12 @@ def is_number(text: str) -> bool:
 def is_missing(text: str) -> bool:
     """Whether the text is a usual way to write that there is no value."""
     return text.lower() in MISSING
+
+
+def number_text(number: float) -> str:
+    """Write a stored number. A fourth decimal shows that its point is no thousands separator."""
+    text = str(number)
+    return f"{text}0" if text[-4:-3] == "." and text[-3:].isdecimal() else text
 
 
 def parse_numbers(

@@ -8,18 +8,29 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 from scipy import sparse
 
 from unbraid._runtime._checks import InputError, examples, without_rounding_errors
 from unbraid._runtime._limits import require_bulk_size, require_memory
-from unbraid.io._expression_tables import STRANDS, Options, Strand, Unit, read_expression
+from unbraid.io._expression_tables import (
+    STRANDS,
+    Options,
+    Strand,
+    Unit,
+    expression_of_grid,
+    read_expression,
+    unit_in_names,
+)
 from unbraid.io._folder import read_folder
+from unbraid.io._grid import grid_of_rows
 from unbraid.io._join import join_sheet, refuse_transposed
-from unbraid.io._names import SUMMARY_ROW
+from unbraid.io._names import SUMMARY_ROW, is_r_file
 from unbraid.io._notes import Notes, repeats_allowed
 from unbraid.io._numbers import DecimalMark
 from unbraid.io._scverse import is_scverse, read_stored
 from unbraid.io._sheets import load_sheet
+from unbraid.io._unread import refuse_unread
 
 _MONTH = "(jan|feb|mar|mär|mrz|apr|may|mai|jun|jul|aug|sep|set|oct|okt|out|nov|dec|dez|dic|déc)(ch|s|z|t)?"
 _DATE = re.compile(
@@ -46,12 +57,13 @@ def read_bulk(
     path
         A table of genes × samples (delimited text, gzipped or not, or xlsx); the output of
         featureCounts, STAR, HTSeq, salmon, kallisto, RSEM or StringTie; a GCT or GEO table; a folder with
-        one such file for each sample, or a GDC download; or an h5ad or zarr of samples × genes.
+        one such file for each sample, or a GDC download; an h5ad or zarr of samples × genes; or an `.rds` or `.RData`
+        file of a matrix, a data frame, a SummarizedExperiment, an ExpressionSet, a DGEList or tximport's list.
     samples
         A sample sheet, as for :func:`read_samples`. It must list every sample.
     unit
         What the values are: ``"counts"``, ``"tpm"``, ``"cpm"``, ``"fpkm"``, or ``"array"`` for any other linear
-        scale. Where a program writes several, this picks the column.
+        scale. Where a program writes several, this picks the column or the assay.
     strand
         Which of STAR's or GDC's columns to read. By default STAR's is inferred, and GDC's is the unstranded one.
     decimal
@@ -66,7 +78,7 @@ def read_bulk(
     ``X``
         The values, dense.
     ``obs``
-        The sheet's columns.
+        The sheet's columns, and those that the file has of its own.
     ``var["symbol"]``
         Gene symbols, if the table has them beside its identifiers.
     ``layers["effective_length"]``
@@ -91,8 +103,13 @@ def read_bulk(
     sheet = None if samples is None else load_sheet(samples, decimal, notes)
     options = Options(unit, strand, decimal, set() if sheet is None else set(sheet.index), limited=not backed)
 
+    refuse_unread(path)
     if is_scverse(path):
-        bulk, layout = _read_stored(path, options, notes), "AnnData"
+        bulk = _as_bulk(read_stored(path, backed=True)[0], path, options, notes)
+        layout = "AnnData"
+    elif is_r_file(path):
+        with repeats_allowed():
+            bulk, layout = _read_r(path, options, notes)
     else:
         if path.is_dir():
             sheet_file = Path(samples).expanduser() if isinstance(samples, str | PathLike) else None
@@ -100,7 +117,8 @@ def read_bulk(
             read = read_folder(path, sheet_file, mentioned, options, notes)
         else:
             read = read_expression(path, options, notes)
-        bulk, layout = read.to_anndata(), read.layout
+        bulk = read.to_anndata()
+        layout = read.layout
     if sheet is not None:
         joined = join_sheet(sheet, bulk.obs_names, notes)
         if (replaced := bulk.obs.columns.intersection(joined.columns)).size:
@@ -117,10 +135,33 @@ def read_bulk(
     return bulk
 
 
-def _read_stored(path: Path, options: Options, notes: Notes) -> AnnData:
+def _read_r(path: Path, options: Options, notes: Notes) -> tuple[AnnData, str]:
+    """Read a data frame as its CSV file would be, and any other object with its annotations."""
+    from unbraid.io.r._contents import read_contents, read_matrix, text_rows
+    from unbraid.io.r._matrices import Experiment
+
+    contents = read_contents(path, notes)
+    if not isinstance(contents, Experiment):
+        grid = grid_of_rows(path, text_rows(contents), whole=False)
+        table = expression_of_grid(grid, options, notes)
+        return table.to_anndata(), table.layout
+    stored = read_matrix(contents, path, notes, unit=options.unit)
+    if len(stored.obs.columns):
+        stored.obs = load_sheet(stored.obs, None, notes)
+    if (nameless := stored.var_names == "").any():
+        notes.warn(f"Left out rows of {path.name} that have no gene name: {nameless.sum():,}.")
+        stored = stored[:, ~nameless]
+    bulk = _as_bulk(stored, path, options, notes)
+    bulk.X = bulk.X.astype(float, copy=False)
+    if "unit" not in bulk.uns and (named := unit_in_names([path.name, *bulk.obs_names], bulk.X)):
+        bulk.uns["unit"] = named
+    return bulk, contents.kind
+
+
+def _as_bulk(stored: AnnData | MuData, path: Path, options: Options, notes: Notes) -> AnnData:
+    """Check data that come with their annotations. Only values that may stay on disk are left as they are."""
     if options.strand:
         raise InputError(f"`strand` picks a column of STAR's or GDC's counts, not of {path.name}. Leave it out.")
-    stored, _ = read_stored(path, backed=True)
     if not isinstance(stored, AnnData) or stored.X is None:
         raise InputError(f"{path.name} has no single matrix `X`. Save an h5ad with the bulk samples' values in `X`.")
     refuse_transposed(options.listed, stored.obs_names, stored.var_names)
@@ -130,12 +171,14 @@ def _read_stored(path: Path, options: Options, notes: Notes) -> AnnData:
     if (declared := str(stored.uns.get("unit", "")).lower()) in get_args(Unit):
         if unit not in (None, declared):
             raise InputError(
-                f"{path.name} says that it holds {declared}, not {unit}. Leave the unit out, or correct `uns['unit']`."
+                f"{path.name} says that it holds {declared}, not {unit}. Leave the unit out, or correct the file."
             )
         unit = declared
-    matrix, var = stored.X, stored.var
+    matrix = stored.X
+    var = stored.var
     if options.limited:
         require_bulk_size(stored.n_obs, 0)
+    if options.limited or not is_scverse(path):
         require_memory(12 * stored.n_obs * stored.n_vars, f"Reading {path.name}", "Keep fewer samples.")
         matrix = matrix[:]
         matrix = matrix.toarray() if sparse.issparse(matrix) else matrix

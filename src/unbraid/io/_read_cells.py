@@ -1,6 +1,5 @@
 """Single cells and references, from any of their files to counts with labels."""
 
-import re
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -12,12 +11,15 @@ from anndata import AnnData
 from mudata import MuData
 from scipy import sparse
 
-from unbraid._runtime._checks import InputError, examples
+from unbraid._runtime._checks import InputError, examples, without_rounding_errors
 from unbraid.io._barcode_labels import add_labels
-from unbraid.io._expression_tables import Options, read_expression
+from unbraid.io._expression_tables import Expression, Options, expression_of_grid, read_expression
+from unbraid.io._grid import grid_of_rows
+from unbraid.io._names import is_r_file
 from unbraid.io._notes import Notes, repeats_allowed
 from unbraid.io._scverse import is_scverse, library_errors, read_stored, streamable
-from unbraid.io._text import read_lines
+from unbraid.io._tenx import read_h5, read_mtx
+from unbraid.io._unread import refuse_unread
 
 _ROWS_CHECKED = 200
 
@@ -34,11 +36,12 @@ def read_cells(
     Parameters
     ----------
     path
-        An h5ad, h5mu or zarr; a 10x folder or h5; a loom; an rds of a Seurat object, a SingleCellExperiment or a
-        matrix; or a table of genes × cells, which may be headed by their types.
+        An h5ad, h5mu or zarr; a 10x folder or h5; a loom; an `.rds` or `.RData` file of a Seurat object, a
+        SingleCellExperiment or an ExpressionSet; or a table or R matrix of genes × cells, which may be headed by their
+        types.
     layer
         Where the counts are: a layer, ``"raw"`` or ``"X"``. By default they are `X` if that holds counts, and
-        otherwise the one layer, or `raw`, that does.
+        otherwise the one layer, or `raw`, that does. For an object of R's, a layer or an assay.
     labels
         A table with a row for each barcode, whose columns go to `obs`. Cells that it lacks are left out. For 10x
         output and other files without labels, the default is a table in the same folder, or one beside it with a
@@ -59,21 +62,14 @@ def read_cells(
     >>> ub.io.read_cells("cells.h5ad").X
     array([[3, 0]])
     """
-    path, notes = Path(path).expanduser(), Notes()
+    path = Path(path).expanduser()
+    notes = Notes()
     if not path.exists():
         raise InputError(f"There is no file {str(path)!r}. Check the name and the folder.")
+    refuse_unread(path)
     with repeats_allowed():
-        with library_errors(path):
-            data, raw = read_stored(path, backed) if is_scverse(path) else (_read_other(path, notes), None)
-        if 0 in data.shape:
-            raise InputError(f"{path.name} has {data.n_obs} rows and {data.n_vars} genes. Save the data again.")
-        if isinstance(data, AnnData):
-            data = _with_counts(data, raw, layer, path.name, notes)
-        elif "rna" in data.mod:
-            data.mod["rna"] = _with_counts(data["rna"], None, layer, path.name, notes)
-        elif layer is not None:
-            raise InputError(f"{path.name} has no modality 'rna' to take the layer {layer!r} from.")
-        if labels is not None or (data.obs.columns.empty and not is_scverse(path)):
+        data = _read_counts(path, layer, backed, notes)
+        if labels is not None or (_may_lack_labels(data.obs) and not is_scverse(path)):
             data = add_labels(data, labels, path, notes)
     if notes:
         data.uns["notes"] = [*np.atleast_1d(data.uns.get("notes", [])).tolist(), *notes]
@@ -117,67 +113,92 @@ def read_reference(
         return AnnData(rna.X, pd.concat([rna.obs, shared], axis=1), rna.var, {**data.uns, **rna.uns})
 
 
+def _may_lack_labels(obs: pd.DataFrame) -> bool:
+    """Whether there are no labels, or only numbered headings, which may name clusters or cells."""
+    if list(obs.columns) != ["cell_type"]:
+        return obs.columns.empty
+    return obs["cell_type"].tolist() == obs.index.tolist() and obs.index.str.contains(r"\d").all()
+
+
+def _read_counts(path: Path, layer: str | None, backed: bool | str, notes: Notes) -> AnnData | MuData:
+    raw = None
+    with library_errors(path):
+        if is_scverse(path):
+            data, raw = read_stored(path, backed)
+        elif is_r_file(path):
+            data = _read_r(path, layer, notes)
+            layer = "X"
+        else:
+            data = _read_other(path, notes)
+    if 0 in data.shape:
+        raise InputError(f"{path.name} has {data.n_obs} rows and {data.n_vars} genes. Save the data again.")
+    if isinstance(data, AnnData):
+        data = _with_counts(data, raw, layer, path.name, notes)
+        _drop_rounding_errors(data)
+    elif "rna" in data.mod:
+        data.mod["rna"] = _with_counts(data["rna"], None, layer, path.name, notes)
+        _drop_rounding_errors(data["rna"])
+    elif layer is not None:
+        raise InputError(f"{path.name} has no modality 'rna' to take the layer {layer!r} from.")
+    return data
+
+
 def _read_other(path: Path, notes: Notes) -> AnnData:
     name = path.name.lower().removesuffix(".gz")
     if path.is_dir() or name.endswith(".mtx"):
-        return _read_mtx(path, notes)
-    if name.endswith(".rds"):
-        from unbraid.io._rds import read_rds
-
-        return read_rds(path, notes)
-    if name.endswith((".h5", ".loom")):
+        return read_mtx(path, notes)
+    if name.endswith(".h5"):
+        return read_h5(path, notes)
+    if name.endswith(".loom"):
         import scanpy
 
-        return scanpy.read_10x_h5(path) if name.endswith(".h5") else scanpy.read_loom(path, X_name="")
-    table = read_expression(path, Options(repeats=True), notes)
-    headings = pd.Series(table.samples)
+        return scanpy.read_loom(path, X_name="")
+    return _from_table(read_expression(path, Options(repeats=True), notes), path, notes)
+
+
+def _read_r(path: Path, layer: str | None, notes: Notes) -> AnnData:
+    """Read the one matrix that is wanted."""
+    from unbraid.io.r._contents import read_contents, read_matrix, text_rows
+    from unbraid.io.r._matrices import PLAIN_MATRIX, Experiment
+
+    contents = read_contents(path, notes)
+    if not isinstance(contents, Experiment):
+        grid = grid_of_rows(path, text_rows(contents), whole=False)
+        table = expression_of_grid(grid, Options(repeats=True), notes)
+        return _with_counts(_from_table(table, path, notes), None, layer, path.name, notes)
+    cells = read_matrix(contents, path, notes, layer=layer)
+    counts = sparse.csr_matrix(cells.X, dtype=np.float32)
+    if contents.kind == PLAIN_MATRIX:
+        return AnnData(counts, _headings_as_obs(cells.obs_names, path, notes), cells.var)
+    return AnnData(counts, cells.obs, cells.var, cells.uns)
+
+
+def _from_table(table: Expression, path: Path, notes: Notes) -> AnnData:
+    values = sparse.csr_matrix(table.values, dtype=np.float32)
+    obs = _headings_as_obs(table.samples, path, notes)
+    return AnnData(values, obs, table.var, {"unit": table.unit} if table.unit else {})
+
+
+def _headings_as_obs(names: pd.Index, path: Path, notes: Notes) -> pd.DataFrame:
+    """Take the headings of columns for cell types, unless they are the names of cells."""
+    headings = pd.Series(names)
     # R and pandas number a repeated heading B, B.1, B.2, and CIBERSORTx allows B.1, B.2 for every type.
     stems = headings.str.replace(r"\.\d+$", "", regex=True)
     repeated = stems.duplicated(keep=False)
     numbered = repeated.any() and (repeated | (stems != headings)).all()
     types = stems if numbered else stems.where(stems.isin(headings), headings)
-    are_barcodes = headings.str.contains("[ACGT]{8}").all() or (types.is_unique and len(types) > 100)
-    if are_barcodes:
-        obs = pd.DataFrame(index=table.samples)
-    else:
-        if len(merged := headings[types != headings]):
-            notes.append(f"Read numbered headings of {path.name}, such as {examples(merged)}, as repeats of a type.")
-        obs = pd.DataFrame({"cell_type": pd.Categorical(types)}, anndata.utils.make_index_unique(table.samples, " "))
-    values = table.values.astype(np.float32)
-    return AnnData(sparse.csr_matrix(values), obs, table.var, {"unit": table.unit} if table.unit else {})
+    if headings.str.contains("[ACGT]{8}").all() or (types.is_unique and len(types) > 100):
+        return pd.DataFrame(index=names)
+    if len(merged := headings[types != headings]):
+        notes.append(f"Read numbered headings of {path.name}, such as {examples(merged)}, as repeats of a type.")
+    return pd.DataFrame({"cell_type": pd.Categorical(types)}, anndata.utils.make_index_unique(names, " "))
 
 
-def _read_mtx(path: Path, notes: Notes) -> AnnData:
-    """Read a 10x folder. scanpy's reader takes Cell Ranger's names only, and STARsolo and GEO have others."""
-    found = [path] if path.is_file() else sorted(path.glob("[!.]*.mtx*")) or sorted(path.glob("**/[!.]*.mtx*"))
-    found = [file for file in found if file.parent.name.startswith("filtered")] or found
-    if len(found) != 1:
-        names = examples(file.relative_to(path) for file in found)
-        raise InputError(
-            f"{path.name} holds several matrices ({names}). Give one of them, or join them in an h5ad."
-            if found
-            else f"The folder {path.name} holds no `matrix.mtx`. Give a 10x folder, or a file of cells."
-        )
-    (matrix,) = found
-    prefix = re.sub(r"(counts?_?)?(matrix)?\.mtx(\.gz)?$", "", matrix.name)
-
-    def lines(kind: str) -> pd.DataFrame:
-        pattern = re.compile(rf"{re.escape(prefix)}(counts?)?[._-]?({kind})\.(tsv|txt)(\.gz)?")
-        if (file := next((f for f in sorted(matrix.parent.iterdir()) if pattern.fullmatch(f.name)), None)) is None:
-            raise InputError(f"There is no {prefix}{kind.split('|')[0]}.tsv beside {matrix.name}. Put it there.")
-        return pd.DataFrame([line.rstrip("\n").split("\t") for line in read_lines(file, notes) if line.strip()])
-
-    genes, barcodes, counts = lines("features|genes"), lines("barcodes"), anndata.io.read_mtx(matrix).X
-    if counts.shape != (len(genes), len(barcodes)):
-        raise InputError(
-            f"{matrix.name} is {counts.shape[0]:,} by {counts.shape[1]:,}, but the files beside it list "
-            f"{len(genes):,} genes and {len(barcodes):,} cells. They must be of one run, and have no header."
-        )
-    if 2 in genes and (other := genes[2] != "Gene Expression").nunique() > 1:
-        notes.append(f"Left out {other.sum():,} features that are not genes: {examples(genes[2][other].unique())}.")
-        genes, counts = genes[~other], counts[~other.to_numpy()]
-    var = pd.DataFrame({"gene_ids": genes[0].tolist()}, genes[1 if 1 in genes else 0].tolist())
-    return AnnData(counts.T.tocsr(), pd.DataFrame(index=barcodes[0].tolist()), var)
+def _drop_rounding_errors(cells: AnnData) -> None:
+    if sparse.issparse(cells.X):
+        cells.X.data = without_rounding_errors(cells.X.data)
+    elif isinstance(cells.X, np.ndarray):
+        cells.X = without_rounding_errors(cells.X)
 
 
 def _with_counts(cells: AnnData, raw: Any, layer: str | None, name: str, notes: Notes) -> AnnData:
@@ -199,7 +220,11 @@ def _with_counts(cells: AnnData, raw: Any, layer: str | None, name: str, notes: 
         var, kept = cells.var, kept | {"layers": layers, "varm": dict(cells.varm)}
     else:
         var = raw.var.join(cells.var[cells.var.columns.difference(raw.var.columns)][~cells.var_names.duplicated()])
-    return AnnData(streamable(matrices[layer], name), cells.obs, var, **kept)
+    counts = streamable(matrices[layer], name)
+    # Normalising `X` in place must not change the layer too.
+    if counts is layers.get(layer) and (sparse.issparse(counts) or isinstance(counts, np.ndarray)):
+        counts = counts.copy()
+    return AnnData(counts, cells.obs, var, **kept)
 
 
 def _find_counts(matrices: dict[str, Any], name: str) -> str:
@@ -207,7 +232,8 @@ def _find_counts(matrices: dict[str, Any], name: str) -> str:
         n_rows = matrix.shape[0]  # A matrix on disk takes no slice from the end, or past it.
         spans = (0, min(n_rows, _ROWS_CHECKED)), (max(n_rows - _ROWS_CHECKED, 0), n_rows)
         ends = [sparse.csr_matrix(matrix[start:stop]) for start, stop in spans]
-        return np.sort(np.concatenate([end.data[end.data != 0] for end in ends]))
+        values = without_rounding_errors(np.concatenate([end.data for end in ends]))
+        return np.sort(values[values != 0])
 
     def are_counts(values: np.ndarray) -> bool:
         return bool(values.size and (values >= 0).all() and (values % 1 == 0).all())
@@ -222,6 +248,9 @@ def _find_counts(matrices: dict[str, Any], name: str) -> str:
         layer = next(key for key in found if key != "raw")
         if matrices[layer].shape[1] < matrices["raw"].shape[1] and np.isin(found[layer], found["raw"]).all():
             return "raw"
+    # Correcting for ambient RNA leaves decimals, so the name alone can tell the counts.
+    if "counts" in found or ("counts" in matrices and not found):
+        return "counts"
     if len({values.astype(float).tobytes() for values in found.values()}) > 1:
         raise InputError(
             f"`X` of {name} does not hold counts, and {examples(found, 10)} all may. Name one with `layer` (`--layer`)."

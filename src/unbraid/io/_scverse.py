@@ -51,7 +51,7 @@ def read_stored(path: Path, backed: bool | str) -> tuple[AnnData | MuData, Any]:
     with library_errors(path), repeats_allowed():
         # An HDF5 file stays open for as long as a matrix in it is in use.
         store: Any = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, "r")
-        size, is_modal = _size(store), "mod" in store
+        size, is_modal = unpacked_size(store), "mod" in store
         # Before anndata 0.7, `obs` was one array, which only the whole reader knows.
         is_old = not is_modal and not isinstance(store["obs"], h5py.Group | zarr.Group)
         if not is_old and (size > LARGE_BYTES if backed == "auto" else backed):
@@ -72,7 +72,7 @@ def streamable(matrix: Any, name: str) -> Any:
     if not isinstance(matrix, anndata.abc.CSCDataset):
         return matrix
     remedy = "It is stored by gene (CSC). Save it after `adata.X = adata.X.tocsr()`, so that it can stream."
-    require_memory(2 * _size(matrix.group), f"Reading {name}", remedy)
+    require_memory(2 * unpacked_size(matrix.group), f"Reading {name}", remedy)
     return matrix.to_memory().tocsr()
 
 
@@ -86,17 +86,19 @@ def _raw_on_disk(store: Any) -> Any:
     return SimpleNamespace(X=_lazy(raw["X"]), var=read_elem(raw["var"]))
 
 
-def _size(element: Any) -> int:
+def unpacked_size(element: Any) -> int:
     """Count the bytes that an array or group takes once it is unpacked."""
     if isinstance(element, h5py.Group | zarr.Group):
-        return sum(_size(element[key]) for key in element)
+        return sum(unpacked_size(element[key]) for key in element)
     return math.prod(element.shape or ()) * element.dtype.itemsize
 
 
 def _on_disk(group: Any, name: str) -> AnnData:
     keys = [key for key in _ANNOTATIONS if key in group]
     require_memory(
-        sum(_size(group[key]) for key in keys), f"Reading the annotations of {name}", "Save it without its graphs."
+        sum(unpacked_size(group[key]) for key in keys),
+        f"Reading the annotations of {name}",
+        "Save it without its graphs.",
     )
     return AnnData(
         streamable(_lazy(group["X"]), name) if "X" in group else None,

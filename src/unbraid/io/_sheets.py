@@ -25,8 +25,9 @@ def read_samples(path: str | PathLike[str], *, decimal: DecimalMark | None = Non
     Parameters
     ----------
     path
-        A table with a row for each sample or run, a GEO series matrix, or a cBioPortal clinical file. The names are
-        in the column headed ``sample``, ``sample_id`` or ``sample_name``, or else in the first.
+        A table with a row for each sample or run, a GEO series matrix, a cBioPortal clinical file, or a data frame
+        saved by R. The names are in the column headed ``sample``, ``sample_id`` or ``sample_name``, or else in the
+        first.
     decimal
         The decimal mark, for a sheet whose numbers leave it open.
 

@@ -1,6 +1,7 @@
 """The one place where bytes become text."""
 
-import gzip
+import io
+import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,11 @@ from zipfile import BadZipFile
 import chardet
 
 from unbraid._runtime._checks import InputError
+from unbraid.io._compressed import open_unpacked
 from unbraid.io._notes import Notes
+
+MAX_LINE_LENGTH = 50_000_000
+USE_H5AD = "Keep fewer samples, or use h5ad."
 
 # What spreadsheets write. Among all code pages, a few accents are too little to go by.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252")
@@ -26,7 +31,7 @@ def opening(path: Path) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise InputError(f"{path.name} is not text in one known encoding. Save it as 'CSV UTF-8'.") from error
-    except (OSError, EOFError, KeyError, BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, KeyError, BadZipFile, zlib.error, lzma.LZMAError) as error:
         raise InputError(
             f"{path.name} cannot be opened ({error}). It may be damaged, or not what its extension says. "
             "Save or download it again."
@@ -34,17 +39,18 @@ def opening(path: Path) -> Iterator[None]:
 
 
 def read_lines(path: Path, notes: Notes) -> Iterator[str]:
-    """Stream the lines of a text file, gzipped or not."""
-    open_file = gzip.open if path.suffix.lower() == ".gz" else open
-    with opening(path):
-        with open_file(path, "rb") as file:
-            encoding = chardet.detect(file.read(_SAMPLE_BYTES), max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)[
-                "encoding"
-            ]
+    """Stream the lines of a text file, compressed or not."""
+    with opening(path), open_unpacked(path, USE_H5AD) as content:
+        sample = content.read(_SAMPLE_BYTES)
+        encoding = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
         if encoding is None:
             raise InputError(f"{path.name} is not text. Unpack it, or save it as 'CSV UTF-8' or as xlsx.")
         if encoding == "Windows-1252":
             notes.warn(f"Read {path.name} as Western Windows text. If its accents look wrong, save it as 'CSV UTF-8'.")
+        content.seek(0)
         # Only the start was seen, and UTF-8 includes ASCII.
-        with open_file(path, "rt", encoding=encoding.replace("ascii", "utf-8")) as text:
-            yield from text
+        with io.TextIOWrapper(content, encoding.replace("ascii", "utf-8")) as text:
+            while line := text.readline(MAX_LINE_LENGTH):
+                if len(line) == MAX_LINE_LENGTH:
+                    raise InputError(f"{path.name} has a line of over {MAX_LINE_LENGTH:,} characters. {USE_H5AD}")
+                yield line
