@@ -3,6 +3,7 @@
 import gzip
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ class Files(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[: self.server.cut])
+        self.wfile.write(content[: 1000 if len(self.server.asked) <= self.server.n_broken else None])
 
 
 @pytest.fixture
@@ -38,7 +39,8 @@ def server(tmp_path, monkeypatch):
     AnnData(np.eye(3), pd.DataFrame(obs, list("abc"))).write_h5ad(tmp_path / "served.h5ad")
     with HTTPServer(("127.0.0.1", 0), Files) as server:
         server.files = dict.fromkeys([KANG, HEART], (tmp_path / "served.h5ad").read_bytes())
-        server.asked, server.cut = [], None
+        server.asked, server.n_broken = [], 0
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
         for host in HOSTS:
             monkeypatch.setitem(HOSTS, host, f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -52,6 +54,7 @@ def test_a_file_is_downloaded_once_and_gets_the_usual_columns(server, tmp_path):
     first, second = ub.datasets.kang(), ub.datasets.kang(tmp_path / "data")
     assert server.asked == [KANG]
     assert first.obs[["donor", "condition"]].to_numpy().tolist() == [["p1", "ctrl"], ["p1", "stim"], ["p2", "stim"]]
+    assert not {"label", "replicate"} & set(second.obs)
     np.testing.assert_array_equal(second.X, np.eye(3))
 
 
@@ -59,12 +62,11 @@ def test_the_heart_atlas_loses_its_doublets(server):
     assert ub.datasets.heart_atlas().obs["sex"].to_dict() == {"a": "Male", "c": "Female"}
 
 
-def test_a_download_that_breaks_off_leaves_nothing_and_can_be_repeated(server, tmp_path):
-    server.cut = 1000
+def test_a_download_that_breaks_off_is_tried_again_and_leaves_nothing(server, tmp_path):
+    server.n_broken = 7  # All four attempts of the first call, and three of the second.
     with pytest.raises(ub.InputError, match="Could not download"):
         ub.datasets.kang()
     assert not list((tmp_path / "data").iterdir())
-    server.cut = None
     assert ub.datasets.kang().n_obs == 3
 
 
@@ -109,11 +111,13 @@ def test_arunachalam_gets_symbols(serve):
 
 
 def test_fadista_keeps_the_donors_with_hba1c(serve):
-    name, table = "GSE50244_Genes_counts_TMM_NormLength_atLeastMAF5_expressed.txt.gz", "id|1|3\nA|1.125|2\nB|3.375|4\n"
+    name = "GSE50244_Genes_counts_TMM_NormLength_atLeastMAF5_expressed.txt.gz"
+    table = "id|1|3\nA|1.125|2\nIGF2+INS-IGF2+INS|3.375|4\n"
     facts = "hba1c: 6.2|hba1c: NA", "age: 60|age: 50", "bmi: 24.7|bmi: 23", "gender: Male|gender: Female"
     serve_series(serve, "GSE50nnn/GSE50244", name, table, "islets, ID1|islets, ID3", *facts)
     bulk = ub.datasets.fadista()
     assert (bulk.X.tolist(), bulk.uns["unit"]) == ([[250_000, 750_000]], "tpm")
+    assert bulk.var_names.tolist() == ["A", "INS"]
     assert bulk.obs.to_dict("index") == {
         "Sub1": {"hba1c": 6.2, "age": 60, "bmi": 24.7, "sex": "male", "condition": "T2D"}
     }
@@ -122,8 +126,10 @@ def test_fadista_keeps_the_donors_with_hba1c(serve):
 def test_linsley_pairs_the_visits(serve):
     name, table = "GSE60424_GEOSubmit_FC1to11_normalized_counts.txt.gz", "genenames|lib1|lib2\nA|1|2\nB|3|4\n"
     facts = "diseasestatus: MS pretreatment|diseasestatus: Sepsis", "age: 52|age: 30", "donorid: 31|donorid: 7"
-    serve_series(serve, "GSE60nnn/GSE60424", name, table, "lib1|lib2", *facts)
-    assert ub.datasets.linsley().obs["subject"].tolist() == ["MS_age52", "D7"]
+    serve_series(serve, "GSE60nnn/GSE60424", name, table, "lib1|lib2", *facts, "cellcount: --|cellcount: 2500")
+    obs = ub.datasets.linsley().obs
+    assert obs["subject"].tolist() == ["MS_age52", "D7"]
+    np.testing.assert_array_equal(obs["cellcount"], [np.nan, 2500])
 
 
 def test_baron_has_four_donors(serve):
@@ -137,8 +143,10 @@ def test_baron_has_four_donors(serve):
 def test_segerstolpe_takes_the_counts_and_not_the_rpkm(serve):
     headings = "|".join(f"Characteristics [{name}]" for name in ("individual", "disease", "sex", "inferred cell type"))
     rows = "c2|D1|type II diabetes mellitus|male|beta cell\nc1|H1|normal|male|not applicable\n"
+    rows += "c3|H1|normal|male|unclassified endocrine cell\n"
     serve("/E-MTAB-5061/E-MTAB-5061.sdrf.txt", f"Source Name|{headings}\n{rows}")
-    table = "#samples|c1|c2\nINS|NM_1|0.5|9.5|1|20\nINS|NM_2|0|1.5|0|3\nERCC1|NM_3|0|0.5|0|1\nERCC_1.8:mix1|x|1|1|5|5\n"
+    table = "#samples|c1|c2|c3\nINS|NM_1|0.5|9.5|2.5|1|20|7\nINS|NM_2|0|1.5|0|0|3|0\n"
+    table += "ERCC1|NM_3|0|0.5|0|0|1|0\nERCC_1.8:mix1|x|1|1|1|5|5|5\n"
     serve("/E-MTAB-5061/pancreas_refseq_rpkms_counts_3514sc.txt", table)
     cells = ub.datasets.segerstolpe()
     assert cells.to_df().to_dict("index") == {"c2": {"INS": 23, "ERCC1": 1}}

@@ -51,7 +51,8 @@ def fadista(folder: Folder = None) -> AnnData:
     """Return bulk pancreatic islets of the 77 donors whose HbA1c is known.
 
     Fadista et al. 2014, GEO GSE50244. GEO has the values normalised for depth and gene length, so they are given as
-    TPM.
+    TPM. The study counted overlapping genes together. Insulin's row, `IGF2+INS-IGF2+INS`, is named `INS` here, since
+    nearly all of its reads in islets are insulin's. The other joined names stay, and match no reference.
 
     Parameters
     ----------
@@ -73,10 +74,13 @@ def fadista(folder: Folder = None) -> AnnData:
         obs = columns(bulk.obs, hba1c="hba1c", age="age", bmi="bmi").astype(str).apply(pd.to_numeric, errors="coerce")
         obs["sex"] = columns(bulk.obs, sex="gender")["sex"].str.lower()
         obs["condition"] = np.where(obs["hba1c"] >= 6, "T2D", "Normal")
-        bulk.obs, bulk.X = obs.rename(index="Sub{}".format), 1e6 * bulk.X / bulk.X.sum(axis=1, keepdims=True)
+        bulk.obs = obs.rename(index="Sub{}".format)
+        bulk.X = 1e6 * bulk.X / bulk.X.sum(axis=1, keepdims=True)
         return bulk[bulk.obs["hba1c"].notna()].copy()
 
-    return prepared("fadista-islets", folder, prepare)
+    bulk = prepared("fadista-islets", folder, prepare)
+    bulk.var = bulk.var.rename(index={"IGF2+INS-IGF2+INS": "INS"})
+    return bulk
 
 
 def linsley(folder: Folder = None) -> AnnData:

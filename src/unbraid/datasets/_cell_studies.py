@@ -41,7 +41,10 @@ def kang(folder: Folder = None) -> AnnData:
         cells.obs = cells.obs.assign(**columns(cells.obs, cell_type="cell_type", donor="replicate", condition="label"))
         return cells
 
-    return prepared("kang-ifnb", folder, prepare)
+    cells = prepared("kang-ifnb", folder, prepare)
+    # A second name for the condition would look like a confounder of it.
+    cells.obs = cells.obs.drop(columns=["label", "replicate"], errors="ignore")
+    return cells
 
 
 def heart_atlas(folder: Folder = None) -> AnnData:
@@ -66,6 +69,7 @@ def heart_atlas(folder: Folder = None) -> AnnData:
     def prepare(downloads: Downloads) -> AnnData:
         cells = read_cells(downloads.get("scverse", "scvi-tools/hca_subsampled_20k.h5ad"))
         cells.obs = cells.obs.assign(**columns(cells.obs, cell_type="cell_type", donor="donor", sex="gender"))
+        del cells.obs["gender"]
         return cells[~cells.obs["cell_type"].isin(["doublets", "NotAssigned"])].copy()
 
     return prepared("heart-atlas", folder, prepare)
@@ -138,7 +142,7 @@ def segerstolpe(folder: Folder = None) -> AnnData:
     """Return islet cells of six healthy donors and four with type 2 diabetes, by Smart-seq2.
 
     Segerstolpe et al. 2016, ArrayExpress E-MTAB-5061. A reference for :func:`fadista`. Cells that the authors did not
-    classify are left out.
+    classify, or that express the hormones of two types, are left out.
 
     Parameters
     ----------
@@ -160,22 +164,24 @@ def segerstolpe(folder: Folder = None) -> AnnData:
         obs = columns(sheet, **{key: f"Characteristics [{name}]" for key, name in names.items()}).dropna()
         obs["cell_type"] = obs["cell_type"].str.removesuffix(" cell")
         obs["condition"] = np.where(obs["condition"].str.contains("diabetes"), "T2D", "healthy")
-        obs = obs[~obs.index.duplicated() & ~obs["cell_type"].isin(["not applicable", "unclassified"])]
+        obs = obs[~obs.index.duplicated() & (obs["cell_type"] != "not applicable")]
         path = downloads.get("ebi", "E-MTAB-5061/pancreas_refseq_rpkms_counts_3514sc.txt")
         # The header names each cell once. A row has a symbol, an accession, every RPKM, and then every count.
         lines = (line.rstrip("\n").split("\t") for line in read_lines(path, Notes()))
         order = pd.Index(next(lines)[1:])
-        rows = [
-            (row[0], np.array(row[2 + len(order) :], np.float32))
-            for row in lines
-            if not row[0].startswith(("ERCC_", "ERCC-", "eGFP"))
-        ]
-        counts = pd.DataFrame([values for _, values in rows], columns=order)[obs.index].to_numpy().T
+        wanted = 2 + len(order) + pd.Series(range(len(order)), order)[obs.index].to_numpy()
+        genes = []
+        counts = []
+        for row in lines:
+            if not row[0].startswith(("ERCC_", "ERCC-", "eGFP")):
+                genes.append(row[0])
+                counts.append(np.array([row[column] for column in wanted], np.float32))
         with repeats_allowed():
-            cells = AnnData(sparse.csr_matrix(counts), obs, pd.DataFrame(index=[gene for gene, _ in rows]))
+            cells = AnnData(sparse.csr_matrix(np.stack(counts, axis=1)), obs, pd.DataFrame(index=genes))
         return sum_duplicate_genes(cells)
 
-    return prepared("segerstolpe-t2d", folder, prepare)
+    cells = prepared("segerstolpe-t2d", folder, prepare)
+    return cells[~cells.obs["cell_type"].str.startswith(("unclassified", "co-expression"))].copy()
 
 
 def tabula_muris_senis(folder: Folder = None) -> AnnData:

@@ -10,6 +10,7 @@ import pooch
 from anndata import AnnData
 
 from unbraid._runtime._checks import InputError, require_column
+from unbraid._runtime._output import scratch_folder, write_h5ad
 from unbraid.io import read_cells
 
 Folder: TypeAlias = str | os.PathLike[str] | None
@@ -21,6 +22,7 @@ HOSTS = {
     "msigdb": "https://data.broadinstitute.org/gsea-msigdb/msigdb/release",
     "github": "https://raw.githubusercontent.com",
 }
+_RETRIES = 3
 
 
 class Downloads:
@@ -32,10 +34,12 @@ class Downloads:
 
     def get(self, host: str, address: str, name: str | None = None) -> Path:
         """Download a file unless it is there."""
-        url, path = f"{HOSTS[host]}/{address}", self.folder / (name or Path(address).name)
+        url = f"{HOSTS[host]}/{address}"
+        path = self.folder / (name or Path(address).name)
+        # The hosts publish no checksums for these files. pooch keeps a file only once it is whole.
+        files = pooch.Pooch(self.folder, "", {path.name: None}, {path.name: url}, retry_if_failed=_RETRIES)
         try:
-            # The hosts publish no checksums for these files. pooch keeps a file only once it is whole.
-            pooch.retrieve(url, known_hash=None, fname=path.name, path=path.parent, progressbar=True)
+            files.fetch(path.name, progressbar=True)
         except OSError as error:
             self.used.clear()
             raise InputError(
@@ -64,9 +68,9 @@ def prepared(name: str, folder: Folder, prepare: Callable[[Downloads], AnnData])
                 raise
             files = ", ".join(map(str, downloads.used))
             raise InputError(f"A download is not as expected: {error} Delete {files} to download anew.") from error
-        partial = path.with_name(f".{name}.{os.getpid()}.h5ad")
-        data.write_h5ad(partial, compression="gzip")
-        partial.replace(path)
+        with scratch_folder(downloads.folder) as scratch:
+            write_h5ad(data, scratch / path.name, compression="gzip")
+            (scratch / path.name).replace(path)
     return read_cells(path)
 
 
