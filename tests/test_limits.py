@@ -58,6 +58,14 @@ def test_a_table_that_cannot_be_read_in_memory_is_refused(spare, tmp_path):
         ub.io.read_bulk(tmp_path / "counts.csv")
 
 
+def test_a_table_is_judged_by_its_number_of_values_before_they_are_read(spare, tmp_path, monkeypatch):
+    (tmp_path / "counts.tsv.gz").write_bytes(gzip.compress((b"A" + b"\t0" * 999 + b"\n") * 1000) * 30)
+    monkeypatch.delattr("unbraid.io._grid._text_rows")
+    spare(300)
+    with pytest.raises(ub.InputError, match=r"counts\.tsv\.gz needs about"):
+        ub.io.read_bulk(tmp_path / "counts.tsv.gz")
+
+
 def test_a_workbook_is_limited_by_its_content_and_not_by_its_formats(tmp_path, monkeypatch):
     book = openpyxl.Workbook()
     for row in (["gene", "s1"], ["A", 3], ["B", 4]):

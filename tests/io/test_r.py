@@ -103,6 +103,12 @@ def test_a_sheet_or_labels_can_come_from_r(name):
     assert read_reference(file("matrix_dge"), labels=file(name)).obs["cell_type"].tolist() == ["T", "B", "NK"] * 8
 
 
+def test_genes_renamed_to_one_symbol_or_to_none_are_summed_or_left_out():
+    with pytest.warns(UserWarning, match="no gene name: 1|Summed the rows"):
+        bulk = read_bulk(file("matrix_renamed"))
+    assert bulk.to_df().equals(COUNTS.assign(G1=COUNTS["G1"] + COUNTS["G2"]).drop(columns=["G2", "G3"]))
+
+
 def test_a_named_vector_is_a_table_of_two_columns():
     assert read_cell_sizes(file("sizes")).to_dict() == {"T": 0.4, "B": 1.125}
 

@@ -24,8 +24,8 @@ _MAX_LAYERS = 2  # GEO gzips R's files, which R has compressed already.
 
 
 @contextmanager
-def open_unpacked(path: Path, remedy: str, copies: int = 1) -> Iterator[IO[bytes]]:
-    """Open a file that may be compressed by gzip, bzip2 or xz, whatever its name.
+def open_unpacked(path: Path, remedy: str, copies: int = 1) -> Iterator[tuple[IO[bytes], int]]:
+    """Open a file that may be compressed by gzip, bzip2 or xz, whatever its name. Give its unpacked size too.
 
     It is refused, with the `remedy`, unless that many `copies` of its content fit in memory. No format states its
     unpacked size reliably, so the file is first unpacked without keeping anything.
@@ -38,14 +38,16 @@ def open_unpacked(path: Path, remedy: str, copies: int = 1) -> Iterator[IO[bytes
             if unpack := _unpacker(content):
                 content = stack.enter_context(unpack(content))
         if content is file:
-            require_memory(copies * path.stat().st_size, work, remedy)
-            yield file
+            size = path.stat().st_size
+            require_memory(copies * size, work, remedy)
+            yield file, size
             return
         while content.read(_CHUNK_BYTES):
             require_plausible_size(path, content.tell(), file.tell())
             require_memory(copies * content.tell(), work, remedy)
+        size = content.tell()
         content.seek(0)
-        yield io.BufferedReader(content)
+        yield io.BufferedReader(content), size
 
 
 def require_plausible_size(path: Path, unpacked: int, packed: int) -> None:

@@ -24,6 +24,7 @@ from unbraid.io._workbooks import WORKBOOKS, workbook_rows
 BLOCK_CELLS = 1_000_000
 _MIN_BLOCK_ROWS = 100
 _BYTES_PER_CELL = 75  # At the peak of reading a table of counts.
+_BYTES_PER_NUMBER = 16  # In its block, and in the whole matrix.
 _NOT_TABLES = (".ods", ".numbers", ".zip", ".tar", ".bam", ".h5", ".h5ad", ".h5mu")
 
 Rows = dict[int, list[str]]
@@ -77,7 +78,7 @@ def read_grid(path: Path, notes: Notes, *, whole: bool = True) -> Grid:
         dated: dict[str, str] = {}
         grid = grid_of_rows(path, _workbook(path, dated, notes), points_are_decimal=False)
         return replace(grid, dated=dated)
-    lines = read_lines(path, notes)
+    lines = read_lines(path, notes, bytes_per_field=_BYTES_PER_NUMBER)
     top = list(islice(lines, 200))
     separator = _separator(top)
     numbered = _text_rows(chain(top, lines), separator, path)

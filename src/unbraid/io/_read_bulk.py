@@ -150,7 +150,7 @@ def _read_r(path: Path, options: Options, notes: Notes) -> tuple[AnnData, str]:
         stored.obs = load_sheet(stored.obs, None, notes)
     if (nameless := stored.var_names == "").any():
         notes.warn(f"Left out rows of {path.name} that have no gene name: {nameless.sum():,}.")
-        stored = stored[:, ~nameless]
+        stored = stored[:, ~nameless].copy()
     bulk = _as_bulk(stored, path, options, notes)
     bulk.X = bulk.X.astype(float, copy=False)
     if "unit" not in bulk.uns and (named := unit_in_names([path.name, *bulk.obs_names], bulk.X)):

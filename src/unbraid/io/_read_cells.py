@@ -222,7 +222,7 @@ def _with_counts(cells: AnnData, raw: Any, layer: str | None, name: str, notes: 
         var = raw.var.join(cells.var[cells.var.columns.difference(raw.var.columns)][~cells.var_names.duplicated()])
     counts = streamable(matrices[layer], name)
     # Normalising `X` in place must not change the layer too.
-    if counts is layers.get(layer) and (sparse.issparse(counts) or isinstance(counts, np.ndarray)):
+    if layer in layers and (sparse.issparse(layers[layer]) or isinstance(layers[layer], np.ndarray)):
         counts = counts.copy()
     return AnnData(counts, cells.obs, var, **kept)
 

@@ -51,7 +51,7 @@ def read_mtx(path: Path, notes: Notes) -> AnnData:
     prefix = re.sub(r"(counts?_?)?(matrix)?\.mtx(\.gz)?$", "", matrix.name)
     genes = _read_beside(matrix, prefix, "features|genes", notes)
     barcodes = _read_beside(matrix, prefix, "barcodes", notes)
-    with open_unpacked(matrix, FEWER_CELLS, copies=2) as content:
+    with open_unpacked(matrix, FEWER_CELLS, copies=2) as (content, _):
         stored = mmread(content)
     if stored.shape != (len(genes), len(barcodes)):
         raise InputError(

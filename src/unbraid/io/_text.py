@@ -11,6 +11,7 @@ from zipfile import BadZipFile
 import chardet
 
 from unbraid._runtime._checks import InputError
+from unbraid._runtime._limits import require_memory
 from unbraid.io._compressed import open_unpacked
 from unbraid.io._notes import Notes
 
@@ -38,10 +39,12 @@ def opening(path: Path) -> Iterator[None]:
         ) from error
 
 
-def read_lines(path: Path, notes: Notes) -> Iterator[str]:
-    """Stream the lines of a text file, compressed or not."""
-    with opening(path), open_unpacked(path, USE_H5AD) as content:
+def read_lines(path: Path, notes: Notes, *, bytes_per_field: int = 0) -> Iterator[str]:
+    """Stream the lines of a text file, compressed or not. A caller that will keep its fields says what each takes."""
+    with opening(path), open_unpacked(path, USE_H5AD) as (content, size):
         sample = content.read(_SAMPLE_BYTES)
+        n_fields = max(map(sample.count, b"\t,;")) * size / max(len(sample), 1)
+        require_memory(bytes_per_field * n_fields, f"Reading {path.name}", USE_H5AD)
         encoding = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
         if encoding is None:
             raise InputError(f"{path.name} is not text. Unpack it, or save it as 'CSV UTF-8' or as xlsx.")

@@ -11,6 +11,9 @@ with_gap <- counts
 storage.mode(with_gap) <- "integer"
 with_gap["G2", "s3"] <- NA
 saveRDS(with_gap, "matrix_gap.rds")
+renamed <- counts
+rownames(renamed)[2:3] <- c("G1", NA)
+saveRDS(renamed, "matrix_renamed.rds")
 signature <- counts[, 1:3] / 8
 colnames(signature) <- c("T", "B", "NK")
 saveRDS(signature, "signature.rds")

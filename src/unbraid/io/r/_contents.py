@@ -161,10 +161,10 @@ def _why_unread(stored: RValue) -> str:
             f"The file holds a list of several objects ({examples(parts, 10)}). In R, with the list as `x`, save one "
             f"with `saveRDS(x[[{first}]], 'exported.rds')`, or join Seurat objects with `merge(x[[1]], x[-1])`."
         )
-    kind = f"an object of the class {stored.classes[0]!r}" if stored.classes else "no table or matrix"
+    kind = f"an object of the class {stored.classes[0]!r}" if stored.classes else "no data frame or matrix of numbers"
     return (
-        f"The file holds {kind}, and no expression that can be read. In R, save the counts, with genes in rows, as "
-        "with `saveRDS(as(counts, 'dgCMatrix'), 'exported.rds')`."
+        f"The file holds {kind}, and so nothing that is read. In R, make a numeric matrix `counts`, with genes as its "
+        "row names, and run `saveRDS(counts, 'exported.rds')`."
     )
 
 

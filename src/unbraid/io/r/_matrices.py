@@ -1,6 +1,6 @@
 """R's matrices, dense or sparse, which have genes in rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class Experiment:
     """
 
     kind: str
-    matrices: dict[str, Callable[[], AnnData]]
+    matrices: Mapping[str, Callable[[], AnnData]]
     obs: pd.DataFrame
 
 

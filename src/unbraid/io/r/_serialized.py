@@ -39,7 +39,7 @@ _CALLS_WITH_ATTRIBUTES = {RObjectType.ATTRLANG.value, RObjectType.ATTRLIST.value
 def read_objects(path: Path) -> dict[str, RValue]:
     """Return the objects of an `.RData` file by name, or the one of an `.rds` file under the name ``""``."""
     # At the peak, a matrix is held as it was stored and as it is returned.
-    with open_unpacked(path, _TOO_LARGE, copies=2) as content, _deep_recursion():
+    with open_unpacked(path, _TOO_LARGE, copies=2) as (content, _), _deep_recursion():
         start = content.read(7)
         header = re.match(rb"(RD[ABX][23]\r?\n)?([ABX])[\r\n]", start)
         if start.startswith(_ZSTD):

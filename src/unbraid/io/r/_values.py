@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from rdata.parser import CharFlags, RObject, RObjectType
@@ -19,7 +20,7 @@ class RValue:
             stored = stored.referenced_object
         self.kind = RObjectType.NILVALUE if stored is None else stored.info.type
         self._stored = stored
-        self._content = None if stored is None else stored.value
+        self._content: Any = None if stored is None else stored.value
         self._attributes = None if stored is None else stored.attributes
         if self.kind is RObjectType.ALTREP:
             self._expand()
@@ -76,7 +77,7 @@ class RValue:
     def numbers(self) -> np.ndarray:
         """Return a numeric vector. One with gaps is of floats, with NaN."""
         if np.ma.isMaskedArray(self._content):
-            return self._content.astype(float).filled(np.nan)
+            return np.ma.filled(self._content.astype(float), np.nan)
         return self._content
 
     def texts(self) -> list[str | None]:
