@@ -66,7 +66,7 @@ def deconvolve(
     Parameters
     ----------
     bulk
-        Counts, TPM, CPM, FPKM or array values: a table of genes by samples, a folder of files, or an h5ad.
+        Counts, TPM, CPM, FPKM or array values: a table of genes by samples, a folder of files, an rds or an h5ad.
     reference
         Cells, nuclei, sorted bulk or a signature matrix, of controls. Repeat for several.
     out
