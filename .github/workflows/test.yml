@@ -13,7 +13,7 @@ permissions:
 jobs:
   test:
     name: Python ${{ matrix.python }}, ${{ matrix.resolution }}
-    runs-on: ubuntu-24.04 # It has Chromium, for the tests of the report.
+    runs-on: ubuntu-24.04 # It has Chromium and Firefox, for the tests of the report.
     timeout-minutes: 30
     strategy:
       fail-fast: false

@@ -60,7 +60,7 @@ def test_scores_stand_above_their_samples(results):
     assert {names[x]: y for x, y in ax.collections[1].get_offsets()} == scores.to_dict()
     assert list(results.obs.loc[list(names.values()), "condition"]) == ["control"] * 12 + ["treated"] * 12
     del results.uns["buddi"]["patients"]
-    with pytest.raises(ub.InputError, match="No cell type responded"):
+    with pytest.raises(ub.InputError, match="no scores"):
         ub.pl.patient_scores(results)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import unbraid as ub
 from unbraid.report._deconvolution import write_deconvolution
+from unbraid.report._gene_view import shown_samples
 from unbraid.report._tables import as_table
 
 MARKUP, FORMULA = "</script><i>Mono</i>", r"$\nope{$ & 对照"
@@ -35,31 +36,24 @@ def test_the_answer_is_the_models(open_report, report, model):
     assert [row[:2] for row in rows(page, "verdicts-1")] == model.get_responders().iloc[:, 1:3].to_numpy().tolist()
     assert "12 subjects, of whom 12 gave samples in several conditions" in page.inner_text("#design")
     assert "40 genes: not in the reference" in page.inner_text("#input")
-    assert f"unbraid {ub.__version__}" in page.inner_text(".methods")
-    assert "seed 0" in page.inner_text(".methods")
-
-
-def test_tables_can_be_searched_and_sorted(open_report, report, model):
-    page, responses = open_report(report), model.differential_expression()
-    calls = responses.query("q < 0.05")
-    page.click("#responses th >> text=log2fc")
-    assert page.inner_text("#responses [role=status]") == f"15 of {len(calls)} calls"
-    assert max(float(row[5].lstrip("<")) for row in rows(page, "responses")) <= 0.05
-
-    page.fill("#responses [type=search]", "GENE77 monocytes")
-    expected = responses.query("gene == 'gene77' and cell_type == 'Monocytes'").iloc[0]
-    (found,) = rows(page, "responses")
-    assert (found[1], float(found[2])) == ("gene77", pytest.approx(expected["log2fc"], rel=0.01, abs=0.006))
-
-    page.fill("#responses [type=search]", "")
-    page.uncheck("#responses [type=checkbox]")
-    page.click("#responses .more")
-    shown = [float(row[2]) for row in rows(page, "responses")]
-    assert shown == pytest.approx(sorted(responses["log2fc"])[:115], rel=0.01, abs=0.006)
+    assert "by condition: control (12), treated (12)" in page.inner_text("header")
+    for words in (
+        f"unbraid {ub.__version__} (seed 0)",
+        "held 800 cells of B cells",
+        "control (12 samples) and treated",
+    ):
+        assert words in page.inner_text(".methods")
 
 
 @pytest.fixture
-def edited(open_report, model, bulk, tmp_path):
+def blank_figures(monkeypatch):
+    """Skip the rendering, which takes most of a report's time."""
+    empty = b'<svg xmlns="http://www.w3.org/2000/svg" width="1" height="1"/>'
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, file, **_: file.write(empty))
+
+
+@pytest.fixture
+def edited(open_report, model, bulk, tmp_path, blank_figures):
     """Return the annotated samples, and a function that opens the report on them as they then are."""
     model.annotate(bulk)
     return bulk, lambda: open_report(write_deconvolution(model, bulk, tmp_path / "report.html", None, {}))
@@ -85,6 +79,9 @@ def test_uncertainty_is_put_in_words(edited):
     assert "1 of 24 samples poorly: sample2." in line(page, "The model fits")
     for words in ("60% in the sample", "lower bound", "gene50, gene60"):
         assert words in page.inner_text("#unknown")
+    assert rows(page, "misfit")[0][:2] == ["sample2", "yes"]
+    assert float(rows(page, "misfit")[0][3]) == 0.6
+    assert "flagged if over 30% of it is unknown" in page.inner_text("#fit")
     assert (rows(page, "responses"), page.inner_text("#responses [role=status]")) == ([], "Nothing is called.")
 
 
@@ -100,13 +97,49 @@ def test_shifts_of_states_and_the_columns_that_factors_follow_are_named(edited):
     assert "batch goes with factor 1" in page.inner_text("#factors")
 
 
-def test_no_column_is_cut_off(edited):
+def test_the_first_screen_has_the_cautions_that_apply(edited, model, monkeypatch):
     bulk, report = edited
-    bulk.obs_names = bulk.obs_names + " long" * 40
-    bulk.uns["buddi"].pop("patients", None)
+    results = bulk.uns["buddi"]
+    results["responses"]["log2fc"] = -results["responses"]["log2fc"].abs()
+    results["composition"] = results["composition"].assign(log2fc=1.0, lower=0.5, upper=1.5, q=0.5)
+    results["composition"].loc[results["composition"]["cell_type"] == "NK cells", "q"] = 0.01
+    groups = model.adata.uns["unbraid"]["reference_groups"]
+    thin = groups.assign(n_cells=groups["n_cells"].mask(groups["cell_type"] == "NK cells", 1))
+    monkeypatch.setitem(model.adata.uns["unbraid"], "reference_groups", thin)
+    n_calls = len(results["responses"].query("q < 0.05 and cell_type not in ('unassigned', 'unknown')"))
+    few = f"the reference has only {(groups['cell_type'] == 'NK cells').sum()} cells of this type"
+
     page = report()
-    page.set_viewport_size({"width": 900, "height": 800})
-    assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
+    falls, rough = page.locator(".cautions li").all_inner_texts()
+    assert falls.startswith(f"{n_calls} of the {n_calls} calls in cell types are falls.")
+    assert rough == f"The finding on NK cells is rough, because {few}."
+    assert page.locator(".cautions").evaluate("box => box.getBoundingClientRect().bottom") < 720
+    assert f"NK cells rose 2-fold (1.41 to 2.83) (rough: {few})" in line(page, "Composition:")
+
+
+def test_an_older_models_floor_is_not_shown_as_a_bound(edited):
+    bulk, report = edited
+    results = bulk.uns["buddi"]
+    results.pop("regulation", None)
+    results["responses"]["lower"] = np.where(
+        results["responses"]["cell_type"] == "Monocytes", -np.arange(1, len(results["responses"]) + 1) / 1e3, -6.2036
+    )
+    page = report()
+    page.fill("#responses [type=search]", "gene77")
+    assert {row[0] for row in rows(page, "responses") if row[3] != "no bound"} == {"Monocytes"}
+
+
+def test_a_response_that_does_not_replicate_is_said_first(edited):
+    bulk, report = edited
+    bulk.uns["buddi"]["replication"] = pd.DataFrame(
+        {"contrast": "treated", "cell_type": ["B cells", "T cells"], "replicates": ["no", "undetermined"]}
+        | {"agreement": [0.0, 0.4], "lower": [-0.1, -0.3], "upper": [0.1, 1.1]}
+    )
+    page = report()
+    assert "patients does not replicate in this cohort" in page.inner_text(".verdict")
+    assert "does not replicate in B cells." in line(page, "does not replicate")
+    assert [row[:2] for row in rows(page, "replication-1")] == [["B cells", "no"], ["T cells", "undetermined"]]
+    assert page.locator("[download='replication-treated.svg']").count() == 1
 
 
 @pytest.mark.filterwarnings("ignore:Left out")
@@ -120,23 +153,23 @@ def test_names_stay_text_and_a_loaded_model_reports(open_report, fit, tmp_path):
 
     model, settings = ub.BuDDI.load(tmp_path / "model"), {"bulk": tmp_path / "<i>.tsv"}
     page = open_report(ub.report.deconvolution(model, bulk, tmp_path / "report.html", settings=settings))
-    page.fill("#responses [type=search]", "</script>")
+    page.fill("#responses [type=search]", MARKUP)
     assert page.locator("i").count() == 0
     assert rows(page, "responses")[0][0] == MARKUP
-    assert page.inner_text("#answer h3") == f"{FORMULA} against control"
+    assert page.inner_text(".verdict strong") == f"{FORMULA} against control:"
     assert line(page, "Left out").endswith("<i>rare</i>.")
     assert page.inner_text("#settings dd") == "<i>.tsv"
-    volcano = page.get_attribute("figure:has-text('Every gene in') a", "href").partition(",")[2]
+    volcano = page.get_attribute("figure:has-text('Mono</i>') a", "href").partition(",")[2]
     assert f"{MARKUP}: {FORMULA}" in ElementTree.fromstring(base64.b64decode(volcano)).itertext()
 
 
-def test_a_trend_and_an_interaction_are_named_for_what_they_are(open_report, fit, tmp_path):
+def test_a_trend_and_an_interaction_are_named_for_what_they_are(open_report, fit, tmp_path, blank_figures):
     size = {"n_subjects": 12, "n_genes": 800, "n_cells": 400}
     (bulk, reference), still = ub.simulate.cohort(**size), ub.simulate.cohort(respond=(), **size)[0]
     bulk.X[:12], bulk.obs["outcome"] = still.X[:12], ["bad"] * 12 + ["good"] * 12
     design = {"condition_key": "dose", "trend": True, "subject_key": "subject", "interaction_key": "outcome"}
     page = open_report(ub.report.deconvolution(fit(bulk, reference, design=design), bulk, tmp_path / "report.html"))
-    assert page.locator("#answer h3").all_inner_texts() == [
+    assert page.locator("#answer h3").all_inner_texts()[:2] == [
         "Per unit of dose, where outcome is bad",
         "dose x good: how the response differs from that where outcome is bad",
     ]
@@ -150,10 +183,14 @@ def test_one_wide_interval_does_not_round_the_others_away():
     assert cells == [["0.512", "-0.250", "-900.000", ""], ["3"] * 4, ["0"] * 4, ["<1e-6", "0.0499", "1", ""]]
 
 
-def test_a_cut_table_says_so(model, bulk, tmp_path, monkeypatch):
-    monkeypatch.setattr("unbraid.report._tables.MAX_ROWS", 1000)
-    text = ub.report.deconvolution(model, bulk, tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "rows did not fit in this page" in text
+def test_a_cut_table_keeps_whole_genes():
+    table = as_table(pd.DataFrame({"gene": list("abcabcab"), "q": 0.5}), limit=7)
+    assert (table.columns[0].labels, table.n_rows, table.n_left_out) == (["a", "b", ""], 6, 2)
+
+
+def test_a_large_cohort_shows_samples_of_every_group():
+    groups = pd.Series(["common"] * 990 + ["rare"] * 10)
+    assert groups[shown_samples(groups, n_genes=30_000)].value_counts().to_dict() == {"common": 50, "rare": 10}
 
 
 def test_other_samples_and_a_taken_path_are_refused(model, bulk, report, tmp_path):

@@ -2,7 +2,7 @@
 
 from unbraid.pl._cells import embedding, gene_embedding, prediction_histograms
 from unbraid.pl._isolation import attributions, cell_type_signal, donor_scores, gene_volcano, predictions, probe_matrix
-from unbraid.pl._responses import composition, pathways, response_heatmap, volcano
+from unbraid.pl._responses import composition, pathways, regulation, replication, response_heatmap, volcano
 from unbraid.pl._samples import factors, patient_scores, proportions, proportions_by_condition
 from unbraid.pl._spaces import factor_associations, latent_spaces, source_f1
 from unbraid.pl._training import training
@@ -25,6 +25,8 @@ __all__ = [
     "probe_matrix",
     "proportions",
     "proportions_by_condition",
+    "regulation",
+    "replication",
     "response_heatmap",
     "source_f1",
     "training",

@@ -20,6 +20,9 @@ from unbraid._runtime._checks import InputError
 MAX_VECTOR_POINTS = 2000
 P = ParamSpec("P")
 Drawn = TypeVar("Drawn", Axes, np.ndarray)
+UP = "#b2182b"
+DOWN = "#2166ac"
+NEITHER = "0.7"
 _LEGEND_ROWS = 16
 # Paul Tol's "muted" scheme.
 _COLOUR_BLIND_SAFE = ["#CC6677", "#332288", "#DDCC77", "#117733", "#88CCEE", "#882255", "#44AA99", "#999933", "#AA4499"]
@@ -106,6 +109,22 @@ def color_bar(ax: Axes, drawn: Any, **options: Any) -> None:
     """Add a colour bar that stays shapes in a vector file."""
     if (solids := ax.figure.colorbar(drawn, ax=ax, **options).solids) is not None:
         solids.set(rasterized=False, edgecolor="face")
+
+
+def call_colors(table: pd.DataFrame, q: float) -> np.ndarray:
+    """Return red for each row that rose at an FDR under `q`, blue for each that fell, and grey for the others."""
+    return np.where(table["q"] < q, np.where(table["log2fc"] > 0, UP, DOWN), NEITHER)
+
+
+def draw_intervals(ax: Axes, table: pd.DataFrame, estimate: str, names: Iterable[str], colors: Iterable[str]) -> None:
+    """Draw a forest plot: for each row, a point at `estimate` and a line from `lower` to `upper`."""
+    rows = np.arange(len(table))
+    colors = list(colors)
+    ax.axvline(0, color="0.3", linewidth=0.8)
+    ax.hlines(rows, table["lower"], table["upper"], colors=colors)
+    ax.scatter(table[estimate], rows, s=20, c=colors, zorder=3)
+    ax.set_yticks(rows, list(names))
+    ax.set_ylim(len(rows) - 0.5, -0.5)
 
 
 def draw_matrix(ax: Axes, table: pd.DataFrame, **style: Any) -> QuadMesh:

@@ -9,12 +9,13 @@ from matplotlib.axes import Axes
 
 from unbraid import tl
 from unbraid._runtime._checks import InputError, examples
-from unbraid.pl._common import draw_calls, literal_names, new_axes
+from unbraid.pl._common import call_colors, draw_calls, draw_intervals, literal_names, new_axes
+from unbraid.pl._volcano import draw_volcano
 from unbraid.pp import gene_symbols
-from unbraid.tl._bulk import known_types
+from unbraid.tl._bulk import ANY_TYPE, known_types, largest_first
 
-_SMALLEST_Q = 1e-6
-_UP, _DOWN, _NEITHER = "#b2182b", "#2166ac", "0.7"
+_MAX_NAMED_TYPES = 3
+_REPLICATION_COLORS = {"yes": "#009E73", "no": "#D55E00", "undetermined": "0.7"}
 
 
 @literal_names
@@ -46,13 +47,101 @@ def composition(adata: AnnData, *, contrast: str | None = None, q: float = 0.05,
         table = table.iloc[np.lexsort((table["cell_state"] != "", names.factorize()[0]))]
         names = table["cell_type"].where(table["cell_state"] == "", table["cell_state"] + " in " + table["cell_type"])
     ax = ax or new_axes(3.8 + 0.07 * names.str.len().max(), 1.1 + 0.25 * len(table))
-    rows, colors = np.arange(len(table)), _colors(table, q)
-    ax.axvline(0, color="0.3", linewidth=0.8)
-    ax.hlines(rows, table["lower"], table["upper"], colors=list(colors))
-    ax.scatter(table["log2fc"], rows, s=20, c=colors, zorder=3)
-    ax.set_yticks(rows, names)
-    ax.set(ylim=(len(rows) - 0.5, -0.5), title=table["contrast"].iloc[0])
+    draw_intervals(ax, table, "log2fc", names, call_colors(table, q))
+    ax.set_title(table["contrast"].iloc[0])
     ax.set_xlabel(f"log2 fold change in {tl.proportions(adata).columns.name}")
+    return ax
+
+
+@literal_names
+def regulation(
+    adata: AnnData,
+    *,
+    contrast: str | None = None,
+    genes: Sequence[str] | None = None,
+    n_genes: int = 12,
+    q: float = 0.05,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw genes' changes in the tissue at a fixed composition, with 90% intervals, and the types that hold them.
+
+    Parameters
+    ----------
+    adata
+        Samples after :meth:`unbraid.BuDDI.annotate`.
+    contrast
+        Needed if there are several.
+    genes
+        By default the `n_genes` calls in each direction whose intervals lie farthest from zero or, if no gene is
+        called, the surest guesses.
+    n_genes
+        See `genes`.
+    q
+        The FDR under which a gene is a call, and drawn in colour.
+    ax
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> ax = ub.pl.regulation(bulk)  # doctest: +SKIP
+    """
+    table = tl.regulation(adata, contrast=contrast)
+    if genes is not None:
+        if absent := sorted(set(genes) - set(table["gene"])):
+            raise InputError(f"The table of regulation lacks {examples(absent)}.")
+        table = table.set_index("gene").loc[list(genes)].reset_index()
+    else:
+        calls = largest_first(table[table["q"] < q])
+        table = calls.groupby(calls["log2fc"] > 0).head(n_genes) if len(calls) else table.head(n_genes)
+        table = table.sort_values("log2fc", ascending=False)
+    names = _symbols(adata, table["gene"])
+    places = [_place(types) if sure else "" for types, sure in zip(table["cell_types"], table["q"] < q, strict=True)]
+    margins = 0.075 * (max(map(len, names)) + max(map(len, places)))
+    ax = ax or new_axes(3.6 + margins, 1.1 + 0.19 * len(table))
+    draw_intervals(ax, table, "log2fc", names, call_colors(table, q))
+    for label in ax.get_yticklabels():
+        label.set(fontstyle="italic", fontsize="small")
+    for row, place in enumerate(places):
+        ax.text(1.02, row, place, transform=ax.get_yaxis_transform(), va="center", fontsize="small", color="0.35")
+    ax.set(xlabel="log2 fold change at a fixed composition", title=table["contrast"].iloc[0])
+    return ax
+
+
+@literal_names
+def replication(adata: AnnData, *, contrast: str | None = None, ax: Axes | None = None) -> Axes:
+    """Draw how much of each type's response in the reference's patients is found in the bulk, with 90% intervals.
+
+    An agreement of 1, the dashed line, is the same response in both, and 0 is none of it in the bulk.
+
+    Parameters
+    ----------
+    adata
+        Samples after :meth:`unbraid.BuDDI.annotate`, by a model whose reference has patients' cells.
+    contrast
+        Needed if there are several.
+    ax
+        Where to draw. By default a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> ax = ub.pl.replication(bulk)  # doctest: +SKIP
+    """
+    table = tl.replication(adata, contrast=contrast)
+    verdicts = table["replicates"].astype(str)
+    ax = ax or new_axes(5 + 0.07 * table["cell_type"].str.len().max(), 1.1 + 0.25 * len(table))
+    draw_intervals(ax, table, "agreement", table["cell_type"], verdicts.map(_REPLICATION_COLORS))
+    ax.axvline(1, color="0.3", linewidth=0.8, linestyle="--")
+    for row, words in enumerate(verdicts.replace({"yes": "replicates", "no": "does not replicate"})):
+        ax.text(1.02, row, words, transform=ax.get_yaxis_transform(), va="center", fontsize="small", color="0.35")
+    ax.set(xlabel="agreement of the bulk with the cells", title=table["contrast"].iloc[0])
     return ax
 
 
@@ -73,7 +162,7 @@ def volcano(
     adata
         Samples after :meth:`unbraid.BuDDI.annotate`.
     cell_type
-        The type to draw.
+        The type to draw, or `"any"` for the tissue's change at a fixed composition.
     contrast
         Needed if there are several.
     q
@@ -91,34 +180,15 @@ def volcano(
     --------
     >>> ax = ub.pl.volcano(bulk, "Monocytes")
     """
-    table = tl.responses(adata, contrast=contrast, cell_type=cell_type)
+    if cell_type == ANY_TYPE:
+        table = tl.regulation(adata, contrast=contrast)
+    else:
+        table = tl.responses(adata, contrast=contrast, cell_type=cell_type)
     if table["q"].isna().all():
         raise InputError("The dense decoder gives no q-values. Use `response_heatmap`, or the mixture decoder.")
-    ax = ax or new_axes(4.6, 3.8)
-    table["height"] = -np.log10(table["q"].clip(lower=_SMALLEST_Q))
-    for color, rows in table.groupby(_colors(table, q), sort=False):
-        ax.plot(rows["log2fc"], rows["height"], "o", ms=2.5, mew=0, color=color, zorder=2 + (color != _NEITHER))
-    reach, top = max(1, 1.05 * table["log2fc"].abs().max()), 1.05 * max(table["height"].max(), -1.5 * np.log10(q))
     named = table[table["q"] < q].head(n_labels)
-    named = named.assign(gene=_symbols(adata, named["gene"]))
-    # The surest genes crowd together, so their names stand in a margin on either side.
-    for side, rows in named.groupby(np.sign(named["log2fc"])):
-        rows = rows.assign(size=rows["log2fc"].abs()).sort_values(["height", "size"], ascending=False)
-        for place, row in enumerate(rows.itertuples()):
-            ax.annotate(
-                row.gene,
-                (row.log2fc, row.height),
-                (side * 1.08 * reach, top * (0.96 - place * min(0.065, 0.9 / len(rows)))),
-                fontsize="x-small",
-                fontstyle="italic",
-                ha="left" if side > 0 else "right",
-                va="center",
-                arrowprops={"arrowstyle": "-", "color": "0.6", "linewidth": 0.4, "relpos": (float(side < 0), 0.5)},
-            )
-    reach *= 1.7 if len(named) else 1
-    ax.axhline(-np.log10(q), color="0.5", linewidth=0.8, linestyle="--")
-    ax.set(xlabel="log2 fold change", ylabel="−log10 q", xlim=(-reach, reach), ylim=(0, top))
-    ax.set_title(f"{cell_type}: {table['contrast'].iloc[0]}")
+    ax = draw_volcano(table, pd.Series(_symbols(adata, named["gene"]), named.index, dtype=object), q, ax)
+    ax.set_title(f"{'The tissue' if cell_type == ANY_TYPE else cell_type}: {table['contrast'].iloc[0]}")
     return ax
 
 
@@ -217,10 +287,13 @@ def pathways(
     best = table if best.empty else best.iloc[np.argsort(best.groupby("cell_type").cumcount(), kind="stable")]
     sets = best.drop_duplicates("gene_set").head(n_sets).sort_values("score", ascending=False)["gene_set"]
     score, sure = (table.pivot(index="gene_set", columns="cell_type", values=key).loc[sets] for key in ("score", "q"))
+    score = score.sort_index(axis=1, key=lambda types: types != ANY_TYPE, kind="stable")
+    sure = sure[score.columns]
     margins = 0.075 * sets.str.len().max(), 0.055 * score.columns.str.len().max()
     ax = ax or new_axes(1.3 + margins[0] + max(2.6, 0.3 * score.shape[1]), 0.9 + margins[1] + 0.22 * max(len(sets), 4))
     draw_calls(ax, score, sure, q, "score (t)")
-    ax.set_xticks(range(score.shape[1]), score.columns, rotation=40, ha="right", rotation_mode="anchor")
+    types = ["the tissue" if name == ANY_TYPE else name for name in score.columns]
+    ax.set_xticks(range(score.shape[1]), types, rotation=40, ha="right", rotation_mode="anchor")
     ax.tick_params(axis="y", labelsize="small")
     ax.set_title(contrast or "", loc="left", pad=18)
     return ax
@@ -230,5 +303,9 @@ def _symbols(adata: AnnData, genes: Iterable[str]) -> list[str]:
     return list(gene_symbols(adata.var[~adata.var_names.duplicated()].reindex(list(genes))))
 
 
-def _colors(table: pd.DataFrame, q: float) -> np.ndarray:
-    return np.where(table["q"] < q, np.where(table["log2fc"] > 0, _UP, _DOWN), _NEITHER)
+def _place(cell_types: str) -> str:
+    """Put a cell of the column `cell_types` in words."""
+    names = cell_types.split(" | ")
+    if cell_types == ANY_TYPE:
+        return "type unknown"
+    return f"one of {len(names)} types" if len(names) > _MAX_NAMED_TYPES else " or ".join(names)

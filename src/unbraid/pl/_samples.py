@@ -152,10 +152,10 @@ def patient_scores(
     *,
     groupby: str | None = None,
     contrast: str | None = None,
-    cell_type: str | None = None,
+    cell_type: str | Sequence[str] | None = None,
     ax: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Draw how strongly each sample shows the response of each type that responded, with its 90% credible interval.
+    """Draw how strongly each sample shows each type's response, with its 90% credible interval.
 
     Samples stand in the same order in every panel: by group, and then by the first type's score. Up to 80 are named,
     and up to 600 have their intervals drawn.
@@ -169,7 +169,7 @@ def patient_scores(
     contrast
         Needed if there are several.
     cell_type
-        By default all that responded.
+        One type or several. By default all that have scores.
     ax
         An array with an axes for each type. By default a new figure.
 
@@ -181,9 +181,10 @@ def patient_scores(
     --------
     >>> axes = ub.pl.patient_scores(bulk, groupby="condition")
     """
-    table = tl.patient_scores(adata, contrast=contrast, cell_type=cell_type)
+    chosen = [cell_type] if cell_type is None or isinstance(cell_type, str) else cell_type
+    table = pd.concat([tl.patient_scores(adata, contrast=contrast, cell_type=name) for name in chosen])
     if table.empty:
-        raise InputError("No cell type responded, so the samples have no scores.")
+        raise InputError("The samples have no scores for this contrast.")
     types, first = table["cell_type"].unique(), table.drop_duplicates("sample").sort_values("score")["sample"]
     column = None if groupby is None else _column(adata, groupby).loc[first]
     codes, levels = (np.zeros(len(first), int), []) if column is None else _levels(column)

@@ -8,7 +8,7 @@ from unbraid.pp import _keys
 from unbraid.pp._genes import lacks_symbols
 from unbraid.pp._references import Reference
 
-_FEW_CELLS = 20
+FEW_CELLS = 20
 _TAKEN_AS = {
     "cpm": "scaled to one depth, as CPM are",
     "tpm": "corrected for gene length, as TPM and FPKM are",
@@ -70,6 +70,6 @@ def _thin_types(groups: pd.DataFrame, references: list[Reference], donor_key: st
             if groups["donor"].nunique() == 1
             else f"The reference has {examples(lone, 10)} from one donor only."
         )
-    if len(rare := by_type.index[(by_type["n_cells"] < _FEW_CELLS) & ~by_type["deep"]]):
-        notes.append(f"The reference has under {_FEW_CELLS} cells of {examples(rare, 10)}: their results are rough.")
+    if len(rare := by_type.index[(by_type["n_cells"] < FEW_CELLS) & ~by_type["deep"]]):
+        notes.append(f"The reference has under {FEW_CELLS} cells of {examples(rare, 10)}: their results are rough.")
     return notes

@@ -12,12 +12,14 @@ import pandas as pd
 from anndata import AnnData
 
 from unbraid import pl, tl
-from unbraid._runtime._checks import InputError, require_column
+from unbraid._runtime._checks import InputError
 from unbraid.pl._samples import MAX_GROUPS
 from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.report._bulk_contrasts import describe_contrasts
+from unbraid.report._bulk_design import describe_design, describe_reference
 from unbraid.report._bulk_samples import describe_samples
+from unbraid.report._gene_view import sample_values, shown_samples
 from unbraid.report._page import Q, as_image, require_free, write_page
 from unbraid.tl._bulk import scored_samples
 from unbraid.tl._factors import factors
@@ -31,6 +33,7 @@ def deconvolution(
     bulk: AnnData,
     path: str | PathLike[str],
     *,
+    title: str | None = None,
     pathways: pd.DataFrame | None = None,
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
@@ -45,6 +48,8 @@ def deconvolution(
         The samples that it was trained on, with their sheet. They are not changed.
     path
         The HTML file to write.
+    title
+        The name of the study. By default `bulk.uns["title"]`, if there is one.
     pathways
         The table of :func:`unbraid.tl.response_pathways`, to show it too.
     settings
@@ -74,7 +79,7 @@ def deconvolution(
     model.annotate(fitted)
     if (scored := scored_samples(fitted)).n_obs < fitted.n_obs:
         fitted = scored.copy()
-    return write_deconvolution(model, fitted, path, pathways, settings or {})
+    return write_deconvolution(model, fitted, path, pathways, settings or {}, title)
 
 
 def fitted_samples(bulk: AnnData, combined: AnnData) -> AnnData:
@@ -88,92 +93,71 @@ def fitted_samples(bulk: AnnData, combined: AnnData) -> AnnData:
 
 
 def write_deconvolution(
-    model: BuDDI, fitted: AnnData, path: Path, pathways: pd.DataFrame | None, settings: Mapping[str, Any]
+    model: BuDDI,
+    fitted: AnnData,
+    path: Path,
+    pathways: pd.DataFrame | None,
+    settings: Mapping[str, Any],
+    title: str | None = None,
 ) -> Path:
     """Write the report, from `fitted_samples` that `model` has annotated."""
-    setup = model.registry_["setup_args"]
-    design = _design(fitted, setup) if "responders" in fitted.uns["buddi"] else {}
+    design = describe_design(fitted, model.registry_["setup_args"]) if "responders" in fitted.uns["buddi"] else {}
     key = design.get("key")
     shown = AnnData(None, fitted.obs.copy(), fitted.var, fitted.uns, obsm=dict(fitted.obsm))
     if design.get("order"):
         shown.obs[key] = pd.Categorical(as_labels(shown.obs[key]), design["order"])
     groupby = key if key and (shown.obs[key].nunique() <= MAX_GROUPS or not design["order"]) else None
-
-    quality = fitted.uns.get("sample_quality")
-    if quality is not None:
-        depth = quality.set_index("sample")[["reads", "genes_detected"]].apply(pd.to_numeric)
-        shown.obs = shown.obs.join(depth.drop(columns=shown.obs.columns, errors="ignore"))
-    n_factors, follows = factors(shown).shape[1], tl.factor_associations(shown)
-    sure = follows[follows["q"] < Q]
-    colors = [name for name in sure["column"] if name != key and shown.obs[name].nunique() <= MAX_GROUPS][:1]
-    colors = [key, *colors] if key else colors
+    factor_facts, figures = _describe_factors(shown, key, groupby)
+    if groupby is not None:
+        by_condition = pl.proportions_by_condition(shown, groupby, subject_key=design["subject_key"])
+        figures["by_condition"] = as_image(by_condition)
+    if model.history:
+        figures["training"] = as_image(pl.training(model.history))
     return write_page(
         "deconvolution.html",
         path,
         {**settings, **model._options},
         **describe_samples(shown, groupby),
-        **describe_contrasts(shown, groupby, pathways),
+        **describe_contrasts(shown, pathways),
+        **describe_reference(model.adata),
+        **factor_facts,
+        study=title or fitted.uns.get("title"),
         design=design,
         unit=fitted.uns.get("unit"),
         n_genes=fitted.n_vars,
-        reference=None if model.adata is None else _reference(model.adata.uns[_keys.SETTINGS]),
+        values=_gene_values(fitted, shown.obs[key]) if key else None,
         dropped=model.get_dropped_genes(),
-        n_factors=n_factors,
-        follows=sure,
-        figures={
-            "by_condition": groupby
-            and as_image(pl.proportions_by_condition(shown, groupby, subject_key=design["subject_key"])),
-            "factors": as_image(pl.factors(shown, groupby=groupby)) if n_factors else None,
-            "associations": as_image(pl.factor_associations(follows, q=Q)) if len(follows) else None,
-            "spaces": as_image(pl.latent_spaces(shown, colors)) if colors and shown.n_obs > 2 else None,
-            "training": as_image(pl.training(model.history)) if model.history else None,
-        },
+        figures=figures,
     )
 
 
-def _reference(settings: Mapping[str, Any]) -> pd.DataFrame:
-    groups = settings["reference_groups"].groupby(["reference", "cell_type"], observed=True)
-    table = groups.agg(cells=("n_cells", "sum"), donors=("donor", "nunique"), states=("cell_state", "nunique"))
-    table = table.reset_index()
-    table.insert(1, "kind", table["reference"].map(settings["references"].set_index("name")["kind"]))
-    return table
+def _gene_values(fitted: AnnData, condition: pd.Series) -> dict[str, Any] | None:
+    """Return each sample's genes per million of its total, for the view of one gene."""
+    if fitted.X is None:
+        return None
+    rows = shown_samples(condition, fitted.n_vars)
+    values = fitted[rows].to_df().T.groupby(level=0, sort=False).sum().T
+    per_million = values.div(values.sum(axis=1), axis=0) * 1e6
+    unit = "counts per million" if fitted.uns.get("unit") in ("counts", "cpm") else "per million"
+    return sample_values(per_million, condition.iloc[rows], unit, fitted.n_obs)
 
 
-def _design(bulk: AnnData, setup: Mapping[str, Any]) -> dict[str, Any]:
-    """Say how the sheet was read, and count the samples and subjects of each level."""
-    key, subject_key, interaction_key = (setup[f"{role}_key"] for role in ("condition", "subject", "interaction"))
-    trend, contrasts = setup["trend"], list(bulk.uns["buddi"]["responders"]["contrast"].unique())
-    labels = as_labels(require_column(bulk.obs, key, "`bulk.obs`"))
-    steps = [] if isinstance(trend, bool | np.bool_) else list(as_labels(pd.Series(list(trend))))
-    trend = bool(steps) or bool(trend)
-    control = None if setup["control"] is None else as_labels(pd.Series([setup["control"]])).iloc[0]
-    compared = labels.isin(steps or [control, *contrasts]) | (trend and not steps)
-    subjects = bulk.obs_names if subject_key is None else require_column(bulk.obs, subject_key, "`bulk.obs`")
-    rows = pd.DataFrame({"level": labels, "subject": subjects, "compared": compared})
-    levels = rows.groupby("level").agg(
-        samples=("subject", "size"), subjects=("subject", "nunique"), compared=("compared", "any")
-    )
-    if trend and not steps:
-        levels = levels.sort_index(key=pd.to_numeric)
-    else:
-        levels = levels.loc[[name for name in dict.fromkeys([*steps, control, *levels.index]) if name in levels.index]]
-    used = rows[compared].groupby("subject", observed=True)["level"]
-    modifiers = sorted(as_labels(bulk.obs[interaction_key])[compared].unique()) if interaction_key else []
-    return {
-        "key": key,
-        "control": levels.index[0] if control is None else control,
-        "trend": trend,
-        "per": "step" if steps else "unit",
-        "order": [] if trend and not steps else list(levels.index),
-        "subject_key": subject_key,
-        "adjusted": [*(setup["categorical_covariate_keys"] or ()), *(setup["continuous_covariate_keys"] or ())],
-        "interaction_key": interaction_key,
-        "modifiers": modifiers,
-        "differences": [f"{name} x {modifier}" for name in contrasts for modifier in modifiers[1:]],
-        "levels": levels.reset_index(),
-        "left_out": list(levels.index[~levels["compared"]]),
-        "n_subjects": used.ngroups,
-        "n_paired": int((used.nunique() > 1).sum()),
-        "n_repeats": int(rows[compared].duplicated().sum()),
-        "fewest": int(levels.loc[levels["compared"], "subjects"].min()),
-    }
+def _describe_factors(bulk: AnnData, key: str | None, groupby: str | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return what the latent factors follow, and their figures. The depths of the samples are tested too."""
+    if (quality := bulk.uns.get("sample_quality")) is not None:
+        depth = quality.set_index("sample")[["reads", "genes_detected"]].apply(pd.to_numeric)
+        obs = bulk.obs.join(depth.drop(columns=bulk.obs.columns, errors="ignore"))
+        bulk = AnnData(None, obs, bulk.var, bulk.uns, obsm=dict(bulk.obsm))
+    n_factors = factors(bulk).shape[1]
+    follows = tl.factor_associations(bulk)
+    sure = follows[follows["q"] < Q]
+    others = [name for name in sure["column"] if name != key and bulk.obs[name].nunique() <= MAX_GROUPS]
+    colors = [key, *others[:1]] if key else others[:1]
+    figures = {}
+    if n_factors:
+        figures["factors"] = as_image(pl.factors(bulk, groupby=groupby))
+    if len(follows):
+        figures["associations"] = as_image(pl.factor_associations(follows, q=Q))
+    if colors and bulk.n_obs > 2:
+        figures["spaces"] = as_image(pl.latent_spaces(bulk, colors))
+    return {"n_factors": n_factors, "follows": sure}, figures

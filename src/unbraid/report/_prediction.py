@@ -7,12 +7,9 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
-from unbraid import pl
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.report._bulk_samples import describe_samples
-from unbraid.report._page import as_image, write_page
-
-_MAX_DRAWN_CONTRASTS = 6
+from unbraid.report._page import write_page
 
 
 def bulk_prediction(scored: AnnData, path: Path, settings: Mapping[str, Any], setup: Mapping[str, Any]) -> Path:
@@ -23,13 +20,5 @@ def bulk_prediction(scored: AnnData, path: Path, settings: Mapping[str, Any], se
         order = sorted(labels.dropna().unique(), key=lambda level: (level != setup["control"], level))
         scored = AnnData(None, scored.obs.copy(), scored.var, scored.uns, obsm=dict(scored.obsm))
         scored.obs[groupby] = pd.Categorical(labels, order)
-    patients = scored.uns["buddi"].get("patients")
-    contrasts = [] if patients is None else patients["contrast"].unique()[:_MAX_DRAWN_CONTRASTS]
-    return write_page(
-        "bulk_prediction.html",
-        path,
-        settings,
-        **describe_samples(scored, groupby),
-        patients=patients,
-        scores={name: as_image(pl.patient_scores(scored, groupby=groupby, contrast=name)) for name in contrasts},
-    )
+    study = scored.uns.get("title")
+    return write_page("bulk_prediction.html", path, settings, **describe_samples(scored, groupby), study=study)

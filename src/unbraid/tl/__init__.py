@@ -1,6 +1,14 @@
 """Analyses of stored results."""
 
-from unbraid.tl._bulk import composition, patient_scores, proportions, response_pathways, responses
+from unbraid.tl._bulk import (
+    composition,
+    patient_scores,
+    proportions,
+    regulation,
+    replication,
+    response_pathways,
+    responses,
+)
 from unbraid.tl._enrichment import enrichment, pathways, read_gene_sets
 from unbraid.tl._factors import factor_associations
 from unbraid.tl._informative import informative_genes
@@ -20,6 +28,8 @@ __all__ = [
     "proportions",
     "rank_differences",
     "read_gene_sets",
+    "regulation",
+    "replication",
     "response_pathways",
     "responses",
     "source_f1",

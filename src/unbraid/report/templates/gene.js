@@ -104,7 +104,7 @@ class GeneView {
     ]);
     const headings = [
       element("th", {}, element("em", {}, changes[0].gene), " in"),
-      element("th", { className: "bar" }, element("span", {}, "down"), element("span", {}, "up")),
+      element("th", { className: "bar" }, element("span", {}, "down"), " ", element("span", {}, "up")),
       element("th", { className: "number" }, "log2fc"),
       element("th", { className: "number interval" }, "90% interval"),
       element("th", { className: "number" }, "q"),
@@ -146,7 +146,7 @@ class GeneView {
   // A strip of points for each group or, where the groups are numbers, a scatter plot.
   plot(values, title) {
     const { samples, groups, groupName } = this.values;
-    const [width, height, left, top, bottom] = [380, 280, 56, 28, 220];
+    const [width, height, left, top, bottom] = [380, 280, 56, 28, 225];
     const text = (x, y, anchor, words, more) => shape("text", { x, y, "text-anchor": anchor, ...more }, words);
     const svg = shape("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, text(left, 14, "start", title));
     const highest = 1.05 * Math.max(...values) || 1;
