@@ -109,6 +109,12 @@ def test_genes_renamed_to_one_symbol_or_to_none_are_summed_or_left_out():
     assert bulk.to_df().equals(COUNTS.assign(G1=COUNTS["G1"] + COUNTS["G2"]).drop(columns=["G2", "G3"]))
 
 
+def test_an_objects_labels_get_one_spelling_and_its_factors_stay_labels():
+    with pytest.warns(UserWarning, match="Read 'Control' as 'control'"):
+        obs = read_bulk(file("typed_labels")).obs
+    assert (set(obs["group"]), set(obs["batch"])) == ({"control"}, {"1", "2"})
+
+
 def test_a_named_vector_is_a_table_of_two_columns():
     assert read_cell_sizes(file("sizes")).to_dict() == {"T": 0.4, "B": 1.125}
 

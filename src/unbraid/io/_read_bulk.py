@@ -146,8 +146,9 @@ def _read_r(path: Path, options: Options, notes: Notes) -> tuple[AnnData, str]:
         table = expression_of_grid(grid, options, notes)
         return table.to_anndata(), table.layout
     stored = read_matrix(contents, path, notes, unit=options.unit)
-    if len(stored.obs.columns):
-        stored.obs = load_sheet(stored.obs, None, notes)
+    # The annotations are the sample sheet, so their labels get the same care as a sheet's text.
+    as_text = dict.fromkeys(stored.obs.select_dtypes("category"), object)
+    stored.obs = load_sheet(stored.obs.astype(as_text), None, notes)
     if (nameless := stored.var_names == "").any():
         notes.warn(f"Left out rows of {path.name} that have no gene name: {nameless.sum():,}.")
         stored = stored[:, ~nameless].copy()

@@ -23,6 +23,8 @@ saveRDS(as.data.frame(counts), "frame.rds")
 saveRDS(tibble::as_tibble(counts, rownames = "gene"), "tibble.rds")
 saveRDS(data.table::data.table(Geneid = rownames(counts), Chr = "1", Length = 900L, counts), "data_table.rds")
 saveRDS(meta, "sheet.rds")
+typed <- data.frame(group = c("Control", rep("control", 23)), batch = factor(1:2))
+saveRDS(list(counts = counts, samples = typed), "typed_labels.rds")
 saveRDS(c(T = 0.4, B = 1.125), "sizes.rds")
 
 helper <- function(x) x + 1
