@@ -210,14 +210,25 @@ def write_table(table: pd.DataFrame, path: StrPath, *, index: bool = False, appe
     table = table.reset_index() if index else table.copy()
     for name, column in table.items():
         if not pd.api.types.is_numeric_dtype(column):
-            text = column.astype("string")
-            is_number = pd.to_numeric(text, errors="coerce").notna()
-            table[name] = text.where(is_number, text.str.replace(_FORMULA_START, "'", regex=True))
+            table[name] = _as_safe_text(column)
         elif column.dtype.kind == "f" and ((column % 1 == 0) & (column.abs() < 2**53) | column.isna()).all():
             table[name] = column.astype("Int64")  # Numbers of reads have more than seven digits.
+        elif column.dtype.kind == "f":
+            # Three times as fast as the `float_format` of `to_csv`.
+            text = [f"{value:.7g}" for value in column.to_numpy(float, na_value=float("nan")).tolist()]
+            table[name] = pd.Series(text, column.index, dtype=object).where(column.notna())
     table.columns = table.columns.astype(str).str.replace(_FORMULA_START, "'", regex=True)
     header = not (append and Path(path).exists())
-    table.to_csv(path, mode="w" if header else "a", header=header, index=False, float_format="%.7g")
+    table.to_csv(path, mode="w" if header else "a", header=header, index=False)
+
+
+def _as_safe_text(column: pd.Series) -> pd.Categorical:
+    """Put an apostrophe before each formula. A long table repeats its names, so each is looked at once."""
+    codes, distinct = column.factorize()
+    text = pd.Series(distinct).astype("string")
+    is_number = pd.to_numeric(text, errors="coerce").notna()
+    safe = text.where(is_number, text.str.replace(_FORMULA_START, "'", regex=True))
+    return pd.Categorical(safe).take(codes, allow_fill=True)
 
 
 class _ForgivingFile(io.BufferedRandom):

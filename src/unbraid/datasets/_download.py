@@ -1,6 +1,7 @@
 """Downloads, and the data sets that are made from them once."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -39,7 +40,7 @@ class Downloads:
         # The hosts publish no checksums for these files. pooch keeps a file only once it is whole.
         files = pooch.Pooch(self.folder, "", {path.name: None}, {path.name: url}, retry_if_failed=_RETRIES)
         try:
-            files.fetch(path.name, progressbar=True)
+            files.fetch(path.name, progressbar=sys.stderr.isatty())  # In a log, pooch writes a line.
         except OSError as error:
             self.used.clear()
             raise InputError(

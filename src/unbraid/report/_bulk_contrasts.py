@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from unbraid import pl, tl
 from unbraid.pp import _keys
-from unbraid.report._bulk_samples import with_symbols
+from unbraid.report._bulk_samples import symbols_of, with_symbols
 from unbraid.report._page import Q, as_image
 from unbraid.tl._bulk import ANY_TYPE, largest_first
 
@@ -24,7 +24,8 @@ def describe_contrasts(bulk: AnnData, pathways: pd.DataFrame | None) -> dict[str
     results = bulk.uns["buddi"]
     if "responders" not in results:
         return {"contrasts": [], "tables": {}}
-    tables = {name: with_symbols(results[name], bulk.var) for name in _GENE_TABLES if name in results}
+    symbols = symbols_of(bulk.var)
+    tables = {name: with_symbols(results[name], symbols) for name in _GENE_TABLES if name in results}
     tables = {name: _surest_first(table, "log2fc") for name, table in tables.items()}
     if "regulation" not in tables:
         tables["responses"] = _without_floor(tables["responses"])

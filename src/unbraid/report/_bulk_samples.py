@@ -28,6 +28,7 @@ def describe_samples(bulk: AnnData, groupby: str | None) -> dict[str, Any]:
         summary = summary.join(tl.proportions(bulk, groupby=groupby).T.rename(columns="mean in {}".format))
     means = table.iloc[:, :-1].mean().sort_values(ascending=False)
     fit = _fit(bulk, table.iloc[:, -1])
+    markers = results.get("unknown_markers", pd.DataFrame(columns=["gene"]))
     return {
         "findings": list(bulk.uns.get("findings", [])),
         "quality": bulk.uns.get("sample_quality"),
@@ -40,7 +41,7 @@ def describe_samples(bulk: AnnData, groupby: str | None) -> dict[str, Any]:
             "of": results["shares_of"],
             "means": means,
             "unknown": table.iloc[:, -1],
-            "markers": with_symbols(results.get("unknown_markers", pd.DataFrame(columns=["gene"])), bulk.var),
+            "markers": with_symbols(markers, symbols_of(bulk.var[bulk.var_names.isin(markers["gene"])])),
             "summary": summary.round(3).reset_index(),
             "each": each.round(3),
             "fit": fit,
@@ -75,9 +76,14 @@ def _score_figures(bulk: AnnData, groupby: str | None, by_abundance: list[str]) 
     return figures
 
 
-def with_symbols(table: pd.DataFrame, var: pd.DataFrame) -> pd.DataFrame:
-    """Name the genes by their symbols. Where the bulk has other names, these follow as `id`."""
+def symbols_of(var: pd.DataFrame) -> pd.Series:
+    """Return each gene's symbol by its name in the bulk."""
     var = var[~var.index.duplicated()]
+    return pd.Series(gene_symbols(var) if len(var) else [], var.index, dtype=object)
+
+
+def with_symbols(table: pd.DataFrame, symbols: pd.Series) -> pd.DataFrame:
+    """Name the genes by their symbols. Where the bulk has other names, these follow as `id`."""
     names = table["gene"].astype(str)
-    symbols = names.map(pd.Series(gene_symbols(var), var.index)).fillna(names) if len(table) else names
-    return table if symbols.equals(names) else table.assign(gene=symbols, id=names)
+    renamed = names.map(symbols).fillna(names).astype(str)
+    return table if renamed.equals(names) else table.assign(gene=renamed, id=names)

@@ -131,7 +131,7 @@ def responses(adata: AnnData, *, contrast: str | None = None, cell_type: str | N
     >>> ub.tl.responses(bulk).query("q < 0.05")["cell_type"].unique().tolist()
     ['Monocytes']
     """
-    return _surest_first(_choose(_one_contrast(adata, "responses", contrast), "cell_type", cell_type))
+    return _surest_first(_one_contrast(adata, "responses", contrast, cell_type))
 
 
 def composition(adata: AnnData, *, contrast: str | None = None) -> pd.DataFrame:
@@ -247,11 +247,11 @@ def _compared(adata: AnnData, name: str) -> pd.DataFrame:
     return stored(adata)[name]
 
 
-def _one_contrast(adata: AnnData, name: str, contrast: str | None) -> pd.DataFrame:
+def _one_contrast(adata: AnnData, name: str, contrast: str | None, cell_type: str | None = None) -> pd.DataFrame:
     table = _compared(adata, name)
     if contrast is None and table["contrast"].nunique() > 1:
         raise InputError(f"Name a contrast: one of {examples(table['contrast'].unique(), 20)}.")
-    table = _choose(table, "contrast", contrast)
+    table = _choose(_choose(table, "contrast", contrast), "cell_type", cell_type)
     return table.astype(dict.fromkeys(table.filter(["contrast", "cell_type", "cell_types"]), str))
 
 
