@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from dataclasses import make_dataclass
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from scvi.train import SaveCheckpoint
 
 from unbraid import InputError
 from unbraid._runtime._devices import choose_accelerator
+from unbraid._runtime._digest import digest
 from unbraid._runtime._saving import SafeSaving
 from unbraid._runtime._training import fit, seeded
 
@@ -219,3 +221,29 @@ def test_data_that_stay_on_disk_are_saved_and_stay_readable(toy, tmp_path):
     Toy.setup_anndata(backed := read_h5ad(tmp_path / "cells.h5ad", backed="r"))
     Toy(backed).save(tmp_path / "model", save_anndata=True)
     assert backed.X[:].sum() == Toy.load(tmp_path / "model").adata.X.sum() == 12
+
+
+def test_a_run_resumes_only_from_its_own_checkpoint(toy, tmp_path, capsys):
+    def resumes(setup=None, **options):
+        model = Toy(toy.adata)
+        model.registry_["setup_args"] = setup or {}
+        model.train(checkpoint_dir=tmp_path, **options)
+        return "Resuming" in capsys.readouterr().out
+
+    assert not resumes({"contrasts": [("A", "B")]})
+    assert resumes({"contrasts": [("A", "B")]}, log_every_n_steps=3)
+    assert not resumes({"contrasts": [("B", "A")]})
+    assert not resumes({"contrasts": [("A", "B")]}, limit_train_batches=1)
+
+
+def test_a_digest_sees_every_value_of_a_dataclass():
+    study = make_dataclass("Study", ["table", "values", "nested"])
+
+    def make(label="a", value=0.0, pair=("A", "B")):
+        values = np.zeros(5000)  # A repr would leave out its middle.
+        values[2500] = value
+        return study(pd.DataFrame({"x": pd.Categorical([label])}), values, {"contrasts": [pair]})
+
+    digests = [digest(each) for each in (make(), make("b"), make(value=1.0), make(pair=("B", "A")))]
+    assert len(set(digests)) == 4
+    assert digest(make()) == digests[0]

@@ -1,8 +1,9 @@
 """What a run keeps from epoch to epoch: its history, its random numbers, and a checkpoint to resume from."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,44 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from unbraid._runtime._checks import InputError
+from unbraid._runtime._digest import digest
+
+# An option that is not listed here is taken to decide the result.
+_ONLY_WATCHING = {
+    "callbacks",
+    "default_root_dir",
+    "enable_checkpointing",
+    "enable_model_summary",
+    "enable_progress_bar",
+    "log_every_n_steps",
+    "log_save_dir",
+    "logger",
+    "max_time",
+    "plugins",
+    "profiler",
+    "progress_bar_refresh_rate",
+    "simple_progress_bar",
+    "strategy",
+}
+
+
+def checkpoint_path(folder: str | os.PathLike[str], model: Any, *run: Any) -> Path:
+    """Name a checkpoint after all that decides its result, so that a run can resume only from its own.
+
+    That is the release, the model's classes and shapes, the arguments of `setup_anndata`, the weights that earlier
+    training left, and the `run`: the data as they are trained on, and the options.
+    """
+    weights = model.module.state_dict()
+    # New weights follow from the seed, and their last bits may differ on the machine that resumes.
+    start = weights if model.history_ else {name: tuple(value.shape) for name, value in weights.items()}
+    identity = digest(version("unbraid"), type(model), type(model.module), model.registry_["setup_args"], start, *run)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    return Path(folder) / f"{type(model).__name__}-{identity[:16]}.ckpt"
+
+
+def deciding(trainer_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the trainer's options, but for those that only say how a run is watched, or when it is interrupted."""
+    return {name: value for name, value in trainer_options.items() if name not in _ONLY_WATCHING}
 
 
 def read_checkpoint(path: Path, map_location: str | None = None) -> Any:

@@ -1,7 +1,5 @@
 """Running Lightning for both models: seeded, quiet, resumable, on one process or several."""
 
-import hashlib
-import json
 import logging
 import os
 import signal
@@ -20,7 +18,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from scvi.model.base import BaseModelClass
 from scvi.train import SaveCheckpoint, Trainer
 
-from unbraid._runtime._checkpoints import Progress, Snapshots, read_checkpoint
+from unbraid._runtime._checkpoints import Progress, Snapshots, checkpoint_path, deciding, read_checkpoint
 from unbraid._runtime._checks import InputError
 from unbraid._runtime._devices import Devices, choose_accelerator
 from unbraid._runtime._progress import progress
@@ -59,8 +57,8 @@ def fit(
     model, plan, data, max_epochs, seed
         What to train, and how. The plan logs once an epoch.
     run
-        Whatever else decides the result, as JSON: the settings, and a digest of the data. It names the
-        checkpoint, so that a run can resume only from its own.
+        The data as they are trained on, and the model's options. With the other arguments and those of
+        `setup_anndata` they name the checkpoint, so that a run can resume only from its own.
     checkpoint_dir
         Where to write a checkpoint after each epoch, and to look for one first.
     monitor
@@ -75,11 +73,7 @@ def fit(
     done = max((int(table.index.max()) + 1 for table in history.values()), default=0)
     path = None
     if checkpoint_dir is not None:
-        identity = json.dumps([run, max_epochs, seed, done], sort_keys=True)
-        path = (
-            Path(checkpoint_dir) / f"{type(model).__name__}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.ckpt"
-        )
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = checkpoint_path(checkpoint_dir, model, type(plan), run, max_epochs, seed, done, deciding(trainer_kwargs))
     position = Progress(seed, path)
     with seeded(seed), quiet_lightning():
         options = {"early_stopping_monitor": monitor, "checkpointing_monitor": monitor} | trainer_kwargs

@@ -256,7 +256,7 @@ class BuDDI(SafeSaving):
             training.data,
             max_epochs=schedule.max_epochs,
             seed=self._options["seed"],
-            run=self._options | asdict(schedule) | {"data": study.digest()},
+            run=self._options | asdict(schedule) | {"data": study},
             checkpoint_dir=checkpoint_dir,
             accelerator=accelerator,
             devices=devices,

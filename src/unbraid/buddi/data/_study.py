@@ -1,6 +1,5 @@
 """The training data, read from the registered fields into checked arrays."""
 
-import hashlib
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -106,22 +105,6 @@ class Study:
     def counts(self, rows: np.ndarray, genes: np.ndarray | Tensor) -> Tensor:
         """Return `rows` by `genes`, both given as numbers."""
         return tensor(self.expression[np.ix_(rows, np.asarray(genes))] * self.scale[rows, None])
-
-    def digest(self) -> str:
-        """Return a hash of all that training reads."""
-        design, digest = self.design, hashlib.sha256()
-        for part in (
-            self.expression,
-            self.proportions,
-            self.profiles.cpm,
-            design.matrix,
-            design.subjects,
-            self.effects,
-            *self.labels.values(),
-        ):
-            digest.update(np.ascontiguousarray(part).data)
-        digest.update(self.metadata.genes["selected"].to_numpy().tobytes())
-        return digest.hexdigest()
 
 
 def read_comparison(

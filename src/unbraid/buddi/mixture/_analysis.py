@@ -59,7 +59,7 @@ class Analysis:
 
         With a `checkpoint_dir`, the work resumes after the pass over the genes, or after the last finished contrast.
         """
-        stages, answers = Stages(self.module, checkpoint_dir), []
+        stages, answers = Stages(self.module, self.study, checkpoint_dir), []
         self.module.update_leverage(self.codes)
         if (saved := stages.resume()) is None:
             self._fit_genes()

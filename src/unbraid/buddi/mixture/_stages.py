@@ -1,6 +1,5 @@
 """Checkpoints for the work that follows training."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -9,20 +8,18 @@ import torch
 from torch import nn
 
 from unbraid._runtime._checkpoints import read_checkpoint, replace_checkpoint
+from unbraid._runtime._digest import digest
+from unbraid.buddi.data._study import Study
 
 
 class Stages:
-    """Keeps a module's state and the results so far, in a file that is named after the state that training left."""
+    """Keeps a module's state and the results so far, in a file that is named after the study and the trained state."""
 
-    def __init__(self, module: nn.Module, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, module: nn.Module, study: Study, folder: str | os.PathLike[str] | None) -> None:
         self.module, self.path = module, None
         if folder is not None:
-            digest = hashlib.sha256(
-                b"".join(
-                    str(value.device).encode() + value.cpu().numpy().tobytes() for value in module.state_dict().values()
-                )
-            )
-            self.path = Path(folder) / f"BuDDI-posterior-{digest.hexdigest()[:16]}.ckpt"
+            identity = digest(module.state_dict(), str(module.device), study)
+            self.path = Path(folder) / f"BuDDI-posterior-{identity[:16]}.ckpt"
 
     def resume(self) -> list[Any] | None:
         """Restore the module and return the results, if there is a checkpoint."""
