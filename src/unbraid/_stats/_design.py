@@ -1,10 +1,56 @@
 """Design matrices: which terms can be told apart, and what is left of a column beside them."""
 
+from dataclasses import dataclass, replace
+from typing import Self
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 _RANK_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Design:
+    """The samples that enter the comparisons."""
+
+    effects: np.ndarray
+    """Samples by effects. Each cell type may respond to each in its own way."""
+    covariates: np.ndarray
+    """Samples by centred columns that move a gene alike in every type."""
+    subjects: np.ndarray
+    """An integer per sample."""
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """An intercept, the effects and the covariates."""
+        return np.column_stack([np.ones(len(self.effects)), self.effects, self.covariates])
+
+    @property
+    def units(self) -> np.ndarray:
+        """An integer per sample, shared by the samples of one subject in one condition."""
+        return np.unique(np.column_stack([self.subjects, self.effects]), axis=0, return_inverse=True)[1].ravel()
+
+    def unit_means(self, table: np.ndarray) -> np.ndarray:
+        """Average the rows of each unit."""
+        return pd.DataFrame(table).groupby(self.units).mean().to_numpy()
+
+    def adjusted_for(self, columns: np.ndarray) -> Self:
+        """Return the design with more covariates."""
+        return replace(self, covariates=np.hstack([self.covariates, columns]))
+
+    def spare_units(self) -> int:
+        """Count the degrees of freedom for noise, or give -1 if the columns cannot be told apart."""
+        means = self.unit_means(self.matrix)
+        return len(means) - means.shape[1] if np.linalg.matrix_rank(means, tol=1e-6) == means.shape[1] else -1
+
+
+def covariate_columns(column: pd.Series) -> np.ndarray:
+    """Encode numbers as one standardised column, and text as a centred column for each level but the first."""
+    if column.dtype.kind in "iuf":
+        return ((column - column.mean()) / column.std()).to_numpy(float)[:, None]
+    indicators = pd.get_dummies(column.astype(object), drop_first=True, dtype=float).to_numpy()
+    return indicators - indicators.mean(axis=0)
 
 
 def centred(table: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from unbraid._runtime._checks import examples
 
-# The patterns are matched against a label's words: see `_words`.
+# The patterns are matched against a label's words: see `words`.
 _BLANK = re.compile(r"|n ?a|nan|none|null|missing|not (applicable|available)")
 _NOT_KNOWN = (
     r"unknowns?|unk|un ?(assigned|labell?ed|annotated|classified|determined|defined|identified|resolved)"
@@ -33,7 +33,7 @@ _NO_CELL_TYPE = re.compile(
 _NO_PERSON = re.compile(rf"{_NOT_KNOWN}|negatives?|neg|blank|amb|mixed|(.* )?({_SEVERAL_CELLS})( .*)?")
 
 
-def _words(label: object) -> str:
+def words(label: object) -> str:
     """Write `Mono/T_Doublets2` as `mono t doublets 2`, and `LowQuality` as `low quality`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", str(label))
     return " ".join(re.findall(r"[^\W\d_]+|\d+", spaced)).casefold()
@@ -41,18 +41,18 @@ def _words(label: object) -> str:
 
 def is_blank(label: object) -> bool:
     """Whether a label is one of the ways to write nothing, such as `NA`, `nan` or `-`."""
-    return str(label).strip() != "+" and bool(_BLANK.fullmatch(_words(label)))
+    return str(label).strip() != "+" and bool(_BLANK.fullmatch(words(label)))
 
 
 def is_unknown(label: object) -> bool:
     """Whether a label is blank, or says only that the value is not known."""
-    return is_blank(label) or bool(re.fullmatch(_NOT_KNOWN, _words(label)))
+    return is_blank(label) or bool(re.fullmatch(_NOT_KNOWN, words(label)))
 
 
 def no_cell_type(column: pd.Series) -> np.ndarray:
     """Flag the cells whose label is blank or no cell type, such as `Unknown 1`, `Low quality` or `Mono/T doublets`."""
     labels = column.dropna().unique()
-    return _flag(column, (label for label in labels if is_blank(label) or _NO_CELL_TYPE.fullmatch(_words(label))))
+    return _flag(column, (label for label in labels if is_blank(label) or _NO_CELL_TYPE.fullmatch(words(label))))
 
 
 def no_person(column: pd.Series) -> np.ndarray:
@@ -61,7 +61,7 @@ def no_person(column: pd.Series) -> np.ndarray:
     names = {str(label).strip() for label in labels}
     return _flag(
         column,
-        (label for label in labels if is_blank(label) or _NO_PERSON.fullmatch(_words(label)) or _joins(label, names)),
+        (label for label in labels if is_blank(label) or _NO_PERSON.fullmatch(words(label)) or _joins(label, names)),
     )
 
 

@@ -25,12 +25,12 @@ from unbraid.buddi._formats import migrate
 from unbraid.buddi._results import Description, Findings
 from unbraid.buddi.data._design import Condition
 from unbraid.buddi.data._fields import check_combined, register
+from unbraid.buddi.data._review import review_study
 from unbraid.buddi.data._samples import Samples, align, own_samples
-from unbraid.buddi.data._study import Metadata, Study, read_comparison, read_study, tensor
+from unbraid.buddi.data._study import Metadata, Study, read_study, tensor
 from unbraid.buddi.mixture._mixture import MixtureDecoder
 from unbraid.buddi.vae._vae import DenseDecoder
 from unbraid.pp import _keys
-from unbraid.pp._design_checks import check_design
 from unbraid.pp._migration import upgrade_combined
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._quality import LEFT_OUT, assess_samples
@@ -117,12 +117,16 @@ class BuDDI(SafeSaving):
         contrasts: Sequence[tuple[str, str]] | None = None,
         trend: bool | Sequence[str] = False,
         interaction_key: str | None = None,
+        ignore_keys: Sequence[str] | None = None,
         layer: str | None = None,
         sample_key: str = _keys.SAMPLE,
         technology_key: str = _keys.TECHNOLOGY,
         proportions_key: str = _keys.PROPORTIONS,
     ) -> None:
         """Register the study's design, and refuse one that cannot be analysed.
+
+        A column that describes the measurement and follows the condition, such as a batch, is adjusted for. Swapped
+        samples are left out of the comparisons. Both give a warning: see :doc:`/sample-checks`.
 
         Parameters
         ----------
@@ -143,6 +147,8 @@ class BuDDI(SafeSaving):
             from `control` or else the lowest value.
         interaction_key
             A column across whose levels the response may differ, such as responders and non-responders.
+        ignore_keys
+            Columns that the checks pass over, such as outcomes. Name the condition's to keep samples that seem swapped.
         layer
             The layer with the expression, if it is not in `X`.
         sample_key, technology_key, proportions_key
@@ -153,9 +159,9 @@ class BuDDI(SafeSaving):
         >>> adata = ub.pp.combine(bulk, reference, cell_type_key="cell_type", n_pseudobulks=30)
         >>> ub.BuDDI.setup_anndata(adata, condition_key="condition", control="control", subject_key="subject")
         """
-        categorical_covariate_keys, continuous_covariate_keys = (
+        categorical_covariate_keys, continuous_covariate_keys, ignore_keys = (
             [keys] if isinstance(keys, str) else list(keys or ())
-            for keys in (categorical_covariate_keys, continuous_covariate_keys)
+            for keys in (categorical_covariate_keys, continuous_covariate_keys, ignore_keys)
         )
         contrasts, trend = list(contrasts or ()), trend if isinstance(trend, bool) else list(trend)
         arguments = cls._get_setup_method_args(**locals())
@@ -164,12 +170,9 @@ class BuDDI(SafeSaving):
             raise InputError(
                 "BuDDI needs bulk samples and a reference in one AnnData. Make it with `unbraid.pp.combine`."
             )
-        upgrade_combined(adata)
         sheet, subjects = check_combined(adata, arguments["setup_args"])
-        read_comparison(sheet, arguments["setup_args"], subjects)
-        covariates = [*categorical_covariate_keys, *continuous_covariate_keys, interaction_key]
-        check_design(adata, condition_key, control, subject_key, covariate_keys=covariates, trend=bool(trend))
-        cls.register_manager(register(adata, arguments))
+        review = review_study(adata, arguments["setup_args"], sheet, subjects)
+        cls.register_manager(register(adata, arguments | {"setup_args": review.setup}, review.swapped))
 
     def _study(self) -> Study:
         if self.adata is None:
@@ -858,7 +861,8 @@ class BuDDI(SafeSaving):
                     "`adata` is not this model's training data, as `combine` gave them. Load the model without it, "
                     "and give samples to `get_proportions` or `annotate`."
                 )
-            cls.setup_anndata(adata, **registry["setup_args"])
+            # A model from before the sheet was reviewed keeps the design that it was trained with.
+            cls.setup_anndata(adata, **{"ignore_keys": list(adata.obs)} | registry["setup_args"])
         BaseModelClass.__init__(model, adata, registry)
         model._options, model._cached_study = state["options"], None
         kind = _DECODERS[model._options["decoder"]]

@@ -40,6 +40,7 @@ def deconvolve(
     subject: str | None = None,
     adjust: Keys = (),
     categorical: Keys = (),
+    ignore: Keys = (),
     contrast: Annotated[tuple[tuple[str, str], ...], Parameter(negative=())] = (),
     trend: Flag = False,
     order: Keys = (),
@@ -89,6 +90,9 @@ def deconvolve(
         A column to adjust for, such as batch or age. Repeat for several.
     categorical
         An adjusted column whose numbers are labels, such as batches 1 to 12.
+    ignore
+        A column that the checks must neither adjust for nor warn of. Name the condition's to keep samples that seem
+        swapped.
     contrast
         Also compare level A with level B. Repeat for several.
     trend
@@ -132,6 +136,7 @@ def deconvolve(
     """
     settings = recorded(locals())
     from unbraid._runtime._output import kept_on_failure, output_folder
+    from unbraid.pp._columns import is_quantity
     from unbraid.report._deconvolution import fitted_samples, write_deconvolution
     from unbraid.tl._enrichment import require_overlap
 
@@ -159,12 +164,8 @@ def deconvolve(
             fractions=None if fractions is None else ub.io.read_fractions(fractions, decimal=decimal),
             seed=seed,
         )
-        data = fitted_samples(data, adata)
-        if sets is not None:
-            require_overlap(sets, data.var[adata.var["measured"]])
-        if not skip_expression:
-            require_room(adata, data.n_obs, folder)
-        continuous = [key for key in adjust if key not in categorical and _is_quantity(data, key)]
+        numbers = [key for key in adjust if key in data.obs and is_quantity(data.obs[key])]
+        continuous = [key for key in numbers if key not in categorical]
         if continuous:
             print(f"Adjusting for {', '.join(continuous)} as quantities. If they are labels, add `--categorical`.")
         ub.BuDDI.setup_anndata(
@@ -177,7 +178,13 @@ def deconvolve(
             contrasts=contrast,
             trend=order or trend,
             interaction_key=interaction,
+            ignore_keys=ignore,
         )
+        data = fitted_samples(data, adata)
+        if sets is not None:
+            require_overlap(sets, data.var[adata.var["measured"]])
+        if not skip_expression:
+            require_room(adata, data.n_obs, folder)
         model = ub.BuDDI(adata, seed=seed)
         model.train(checkpoint_dir=checkpoints, accelerator=accelerator)
         pathways = write_study(model, data, folder, sets)
@@ -200,11 +207,3 @@ def _read_references(files: tuple[Path, ...], layer: tuple[str, ...]) -> dict[st
     names = [name if names.count(name) == 1 else f"{name} ({place + 1})" for place, name in enumerate(names)]
     layers = for_each(layer or None, len(files), "layer")
     return {name: ub.io.read_reference(file, layer=own) for name, file, own in zip(names, files, layers, strict=True)}
-
-
-def _is_quantity(data: AnnData, key: str) -> bool:
-    """Take numbers for a quantity, unless they are a few whole numbers that samples share, as batches are."""
-    if key not in data.obs or data.obs[key].dtype.kind not in "iuf":
-        return False
-    column = data.obs[key]
-    return bool((column % 1 != 0).any() or column.nunique() > max(2, min(8, len(column) // 3)))

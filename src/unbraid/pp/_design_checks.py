@@ -9,6 +9,7 @@ from anndata import AnnData
 from scipy import stats
 
 from unbraid._runtime._checks import InputError, examples
+from unbraid._stats._labels import words
 from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._reference_labels import TREATED, names_condition
@@ -18,6 +19,10 @@ _WHO = "(subject|subj|donor|patient|individual|participant|person|volunteer|anim
 _ID = r"[\W_]*(id|identifier|no|nr|num|number|name|code|barcode)"
 _PERSON = re.compile(rf"({_WHO}|(.*[\W_])?{_WHO}{_ID}|case[\W_]*id|pid|eid)(:ch\d)?", re.IGNORECASE)
 _ANY_COLUMN_HAS = re.compile(r"[\d.]+|yes|no|true|false|.", re.IGNORECASE)
+_OF_DISEASE = r"((donor|patient|sample) )?(disease|diagnosis)( (state|status|name|group|type))?"
+_DISEASE = re.compile(_OF_DISEASE)
+_AFFECTED = re.compile(rf"{_OF_DISEASE}|condition|treatment|stim(ulus|ulation)?|infection|drug|perturbation")
+_HEALTHY = re.compile(r"\b(healthy|hc)\b")
 # Groups that are fewer or larger than this are batches or sites, not people.
 _FEWEST_PEOPLE, _MOST_REPEATS = 4, 8
 _BY_CHANCE = 1e-3
@@ -31,6 +36,7 @@ def check_design(
     subject_key: str | None = None,
     *,
     covariate_keys: Collection[str | None] = (),
+    ignore_keys: Collection[str] = (),
     trend: bool = False,
 ) -> None:
     """Refuse a comparison that the samples or the reference would falsify.
@@ -49,6 +55,7 @@ def check_design(
         used = {
             condition_key,
             *covariate_keys,
+            *ignore_keys,
             _keys.SAMPLE,
             _keys.TECHNOLOGY,
             _keys.KIND,
@@ -67,7 +74,33 @@ def check_design(
             )
     if control is not None and not trend:
         control = as_labels(pd.Series([control])).iloc[0]
-        _refuse_treated_reference(settings["reference_labels"], condition_key, str(control), set(condition.dropna()))
+        labels = _reference_labels(adata, ignore_keys)
+        _refuse_treated_reference(labels, condition_key, str(control), set(condition.dropna()))
+
+
+def reference_findings(adata: AnnData, control: str | float | None, ignore_keys: Collection[str]) -> list[str]:
+    """Say if a column of the reference marks all its cells as diseased or treated, and none as the study's control."""
+    findings = []
+    control = None if control is None else as_labels(pd.Series([control])).iloc[0].casefold()
+    for column, levels in _reference_labels(adata, ignore_keys).groupby("column")["level"]:
+        if _all_affected(str(column), levels) and control not in set(levels.str.casefold()):
+            findings.append(
+                f"The reference stands for the controls, but none of its cells is marked as one: their {column!r} is "
+                f"{examples(levels, 6)}. Unless the study's controls are like them, a response may be given to the "
+                "wrong cell type. Check the result with a reference of control cells."
+            )
+    return findings
+
+
+def _reference_labels(adata: AnnData, ignore_keys: Collection[str]) -> pd.DataFrame:
+    """Return the levels of the reference's columns in which `combine` found no controls."""
+    labels = adata.uns[_keys.SETTINGS].get("reference_labels", pd.DataFrame(columns=["column", "level", "n_cells"]))
+    labels = labels.astype({"column": str, "level": str})
+    return labels[~labels["column"].isin(list(ignore_keys))]
+
+
+def _all_affected(column: str, levels: pd.Series) -> bool:
+    return bool(_AFFECTED.fullmatch(words(column))) and not levels.str.casefold().isin(["no", "false", "0"]).any()
 
 
 def _refuse_split_libraries(conflicts: pd.DataFrame, sheet: pd.DataFrame, condition: str, subject: str | None) -> None:
@@ -131,13 +164,21 @@ def _nearest(adata: AnnData, is_bulk: np.ndarray, strata: pd.Series) -> np.ndarr
 
 def _refuse_treated_reference(labels: pd.DataFrame, key: str, control: str, levels: set[str]) -> None:
     folded = {level.casefold() for level in levels}
-    for row in labels.astype({"column": str, "level": str}).itertuples():
+    # Where the controls are said to be healthy, any disease will do. Elsewhere they may be patients too.
+    diseased = {
+        column
+        for column, own in labels.groupby("column")["level"]
+        if _HEALTHY.search(words(control)) and _DISEASE.fullmatch(words(column)) and _all_affected(str(column), own)
+        if control.casefold() not in set(own.str.casefold())
+    }
+    for row in labels.itertuples():
         same_column = row.column.casefold() == key.casefold()
         telling = names_condition(row.column) or not _ANY_COLUMN_HAS.fullmatch(row.level)
         treated = (row.level.casefold() in folded and (same_column or telling)) or TREATED.fullmatch(row.level)
-        if treated and row.level.casefold() != control.casefold():
+        if (treated or row.column in diseased) and row.level.casefold() != control.casefold():
             raise InputError(
                 f"The reference stands for the controls, but {row.n_cells:,} of its cells have {row.level!r} in "
                 f"{row.column!r}. Remove those cells, or name the column {key!r} and give "
-                "`--reference-condition` (`condition_key` of `pp.combine` in Python)."
+                "`--reference-condition` (`condition_key` of `pp.combine` in Python). To take them for controls all "
+                f"the same, give `--ignore {row.column}` (`ignore_keys` of `setup_anndata`)."
             )

@@ -86,7 +86,8 @@ def fitted_samples(bulk: AnnData, combined: AnnData) -> AnnData:
     """Return the bulk as it is fitted, with what the checks found. Its values are a view of the combined ones."""
     rows = np.flatnonzero(combined.obs[_keys.KIND] == _keys.BULK)
     checks = combined.uns[_keys.SETTINGS]
-    uns = {**bulk.uns, **{key: checks[key] for key in ("unit", "sample_quality", "findings") if key in checks}}
+    uns = {**bulk.uns, **{key: checks[key] for key in ("unit", "sample_quality") if key in checks}}
+    uns["findings"] = [*checks.get("design_findings", []), *checks.get("findings", [])]
     var = bulk.var[~bulk.var_names.duplicated()].reindex(combined.var_names)
     values = combined.X[: len(rows)] if rows[-1] < len(rows) else combined.X[rows]
     return AnnData(values, bulk.obs.loc[combined.obs_names[rows]], var, uns | {"notes": combined.uns.get("notes", [])})

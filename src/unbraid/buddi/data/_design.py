@@ -9,6 +9,7 @@ import pandas as pd
 from formulaic import model_matrix
 
 from unbraid._runtime._checks import InputError, examples, require_column
+from unbraid._stats._design import Design, covariate_columns
 from unbraid.pp._pseudobulk import as_labels
 
 Condition = str | float | Mapping[str, str | float]
@@ -85,33 +86,6 @@ class Coding:
         return np.where(known.to_numpy()[:, None], matrix.to_numpy(float)[:, columns], np.nan)
 
 
-@dataclass(frozen=True)
-class Design:
-    """The samples that enter the comparisons."""
-
-    effects: np.ndarray
-    """Samples by effects. Each cell type may respond to each in its own way."""
-    covariates: np.ndarray
-    """Samples by centred columns that move a gene alike in every type."""
-    subjects: np.ndarray
-    """An integer per sample."""
-
-    @property
-    def matrix(self) -> np.ndarray:
-        """An intercept, the effects and the covariates."""
-        return np.column_stack([np.ones(len(self.effects)), self.effects, self.covariates])
-
-    @property
-    def units(self) -> np.ndarray:
-        """An integer per sample, shared by the samples of one subject in one condition."""
-        return np.unique(np.column_stack([self.subjects, self.effects]), axis=0, return_inverse=True)[1].ravel()
-
-    def spare_units(self) -> int:
-        """Count the degrees of freedom for noise, or give -1 if the columns cannot be told apart."""
-        means = pd.DataFrame(self.matrix).groupby(self.units).mean().to_numpy()
-        return len(means) - means.shape[1] if np.linalg.matrix_rank(means, tol=1e-6) == means.shape[1] else -1
-
-
 def read_coding(
     sheet: pd.DataFrame,
     condition_key: str | None,
@@ -125,7 +99,7 @@ def read_coding(
         if control is not None or trend or interaction_key is not None:
             raise InputError("A control level, trend or interaction needs the column that holds the condition.")
         return Coding()
-    labels = as_labels(require_column(sheet, condition_key, _SHEET))
+    labels = as_labels(sheet[condition_key]).dropna()  # Swapped samples have no condition.
     control = None if control is None else as_labels(pd.Series([control])).iloc[0]
     present = f"The levels of {condition_key!r} are {examples(sorted(set(labels)), 20)}."
     _refuse_near_twins(labels, condition_key)
@@ -200,12 +174,10 @@ def read_design(
                 raise InputError(
                     f"Covariate {key!r} must be numbers, but has {examples(column[~np.isfinite(values)])}."
                 )
-            columns = model_matrix("scale(x)", pd.DataFrame({"x": values.to_numpy(float)}))
         else:
-            _refuse_near_twins(as_labels(column), key)
-            columns = model_matrix("C(x)", pd.DataFrame({"x": as_labels(column).to_numpy()}))
-        columns = np.asarray(columns, float)[:, 1:]
-        design = replace(design, covariates=np.hstack([design.covariates, columns - columns.mean(axis=0)]))
+            values = as_labels(column)
+            _refuse_near_twins(values, key)
+        design = design.adjusted_for(covariate_columns(values))
         if design.spare_units() < 0:
             raise InputError(
                 f"The design is confounded: the effect of {key!r} cannot be told from that of "

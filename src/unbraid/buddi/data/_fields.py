@@ -18,7 +18,12 @@ from unbraid.pp._units import check_expression
 SAMPLE, TECHNOLOGY, PROPORTIONS = "sample", "technology", "proportions"
 _SINGLE = {"condition": "condition_key", "subject": "subject_key", "modifier": "interaction_key"}
 # Pseudobulks have no values in the sheet's columns, and scvi-tools refuses blanks. So filled copies are registered.
-_FILLED, _BLANK = "_unbraid_{}".format, ""
+_BLANK = ""
+
+
+def _filled(key: str) -> str:
+    """Name a column's filled copy. scvi-tools' registry takes a dot in a name for a path."""
+    return f"_unbraid_{key}".replace(".", "%2E")
 
 
 class _Proportions(fields.ObsmField):
@@ -48,28 +53,31 @@ def check_combined(adata: AnnData, setup: dict[str, Any]) -> tuple[pd.DataFrame,
         raise InputError(f"`adata.obsm[{key!r}]` has negative proportions.")
     require_column(adata.obs, setup["technology_key"], "`adata.obs`")
     sheet, subjects = adata.obs[is_bulk], require_column(adata.obs, setup["sample_key"], "`adata.obs`")[is_bulk]
+    if setup["condition_key"] is not None:
+        require_column(sheet, setup["condition_key"], "the sample sheet")
     if setup["subject_key"] is not None:
         subjects = require_column(sheet, setup["subject_key"], "the sample sheet")
     return sheet, as_labels(subjects)
 
 
-def register(adata: AnnData, arguments: dict[str, Any]) -> AnnDataManager:
-    """Register the expression, the labels, the design's columns and the proportions."""
+def register(adata: AnnData, arguments: dict[str, Any], swapped: list[str]) -> AnnDataManager:
+    """Register the expression, the labels, the design's columns and the proportions. The `swapped` get no condition."""
     setup = arguments["setup_args"]
     single = {field: setup[argument] for field, argument in _SINGLE.items() if setup[argument] is not None}
     categorical, continuous = setup["categorical_covariate_keys"], setup["continuous_covariate_keys"]
     for key in {*single.values(), *categorical}:
-        adata.obs[_FILLED(key)] = as_labels(adata.obs[key]).fillna(_BLANK).astype("category")
+        labels = as_labels(adata.obs[key]).mask(adata.obs_names.isin(swapped) & (key == setup["condition_key"]))
+        adata.obs[_filled(key)] = labels.fillna(_BLANK).astype("category")
     for key in continuous:
-        adata.obs[_FILLED(key)] = pd.to_numeric(as_labels(adata.obs[key]), errors="coerce").fillna(0)
+        adata.obs[_filled(key)] = pd.to_numeric(as_labels(adata.obs[key]), errors="coerce").fillna(0)
     manager = AnnDataManager(
         [
             fields.LayerField(REGISTRY_KEYS.X_KEY, setup["layer"], is_count_data=False),
             fields.CategoricalObsField(SAMPLE, setup["sample_key"]),
             fields.CategoricalObsField(TECHNOLOGY, setup["technology_key"]),
-            *(fields.CategoricalObsField(field, _FILLED(key)) for field, key in single.items()),
-            fields.CategoricalJointObsField(REGISTRY_KEYS.CAT_COVS_KEY, [_FILLED(key) for key in categorical] or None),
-            fields.NumericalJointObsField(REGISTRY_KEYS.CONT_COVS_KEY, [_FILLED(key) for key in continuous] or None),
+            *(fields.CategoricalObsField(field, _filled(key)) for field, key in single.items()),
+            fields.CategoricalJointObsField(REGISTRY_KEYS.CAT_COVS_KEY, [_filled(key) for key in categorical] or None),
+            fields.NumericalJointObsField(REGISTRY_KEYS.CONT_COVS_KEY, [_filled(key) for key in continuous] or None),
             _Proportions(PROPORTIONS, setup["proportions_key"]),
         ],
         arguments,
@@ -91,10 +99,10 @@ def read_sheet(manager: AnnDataManager, setup: dict[str, Any]) -> pd.DataFrame:
     """Return the registered columns of the design, under the user's names, with blanks as NaN."""
     sheet = pd.DataFrame(index=manager.adata.obs_names)
     for key in setup["continuous_covariate_keys"]:
-        sheet[key] = manager.get_from_registry(REGISTRY_KEYS.CONT_COVS_KEY)[_FILLED(key)]
+        sheet[key] = manager.get_from_registry(REGISTRY_KEYS.CONT_COVS_KEY)[_filled(key)]
     for key in setup["categorical_covariate_keys"]:
-        labels = np.asarray(manager.get_state_registry(REGISTRY_KEYS.CAT_COVS_KEY).mappings[_FILLED(key)], object)
-        sheet[key] = labels[manager.get_from_registry(REGISTRY_KEYS.CAT_COVS_KEY)[_FILLED(key)].to_numpy(int)]
+        labels = np.asarray(manager.get_state_registry(REGISTRY_KEYS.CAT_COVS_KEY).mappings[_filled(key)], object)
+        sheet[key] = labels[manager.get_from_registry(REGISTRY_KEYS.CAT_COVS_KEY)[_filled(key)].to_numpy(int)]
     for field, argument in _SINGLE.items():
         if setup[argument] is not None:
             sheet[setup[argument]] = read_labels(manager, field)

@@ -12,7 +12,8 @@ from scvi.data import AnnDataManager
 from torch import Tensor
 
 from unbraid._runtime._checks import InputError, examples
-from unbraid.buddi.data._design import Coding, Design, read_coding, read_design
+from unbraid._stats._design import Design
+from unbraid.buddi.data._design import Coding, read_coding, read_design
 from unbraid.buddi.data._fields import PROPORTIONS, SAMPLE, TECHNOLOGY, read_labels, read_sheet
 from unbraid.pp import _keys
 from unbraid.pp._genes import find_markers, usable_genes
