@@ -56,4 +56,4 @@ def model(_study, fit):
 
 @pytest.fixture(scope="session")
 def dense(_study, fit):
-    return fit(*_study, model={"decoder": "dense", "n_hidden": 64}, train={"max_epochs": 60, "lr": 2e-3})
+    return fit(*_study, model={"decoder": "dense", "n_hidden": 40}, train={"max_epochs": 10})

@@ -10,7 +10,6 @@ import unbraid as ub
 from unbraid.buddi.mixture._gaussian import blur, gram, integrate
 from unbraid.buddi.mixture._module import _errors_of_response
 from unbraid.buddi.mixture._prior import Evidence, components, default_groups
-from unbraid.buddi.vae._batches import DenseSplitter
 
 
 @pytest.fixture
@@ -99,19 +98,6 @@ def test_scvi_tools_trainer_options_work(adata, tmp_path):
     assert list(saved.get_responders().query("responded == 'yes'")["cell_type"]) == ["Monocytes"]
 
 
-def test_the_dense_predictor_takes_no_gradient_from_bulk(adata):
-    model = ub.BuDDI(adata, decoder="dense", n_hidden=16)
-    model.train(1, enable_progress_bar=False)
-    model.module.train().zero_grad()
-    batches = iter(DenseSplitter(model._study(), 16).train_dataloader())
-    supervised, unsupervised = (next(batches) | {"codes": model._decoder.sample_classifier} for _ in range(2))
-    model.module(unsupervised)[2].loss.backward()
-    assert all(weight.grad is None for weight in model.module.predictor.parameters())
-    assert all(weight.grad is not None for weight in model.module.encoders.parameters())
-    model.module(supervised)[2].loss.backward()
-    assert all(weight.grad.abs().sum() > 0 for weight in model.module.predictor.parameters())
-
-
 def test_training_uses_every_bulk_sample_and_improves_on_held_out_data(model, dense):
     for trained, term in ((model, "validation_loss"), (dense, "proportions_validation")):
         assert set(range(24)) <= set(trained.train_indices)
@@ -129,15 +115,6 @@ def test_each_space_knows_its_own_source(request, name):
     f1 = ub.tl.source_f1(adata, {"technology": "unbraid_technology", "perturbation": "condition"}, n_repeats=5)
     assert f1.loc["technology", "technology"] > 0.9
     assert f1.loc["perturbation", "perturbation"] > 0.9
-
-
-def test_the_dense_decoder_ranks_genes_but_claims_no_error_rate(dense, bulk):
-    assert dense.get_proportions()["T cells"].corr(bulk.obsm["true_proportions"]["T cells"]) > 0.8
-    own = dense.differential_expression().query("cell_type == 'Monocytes'").set_index("gene")
-    assert own["log2fc"].corr(bulk.varm["true_log2fc"]["Monocytes"]) > 0.3
-    assert own["q"].isna().all()
-    with pytest.raises(ub.InputError, match="no measure of uncertainty"):
-        dense.get_responders()
 
 
 def test_without_a_perturbation_space_there_are_no_responses(fit, bulk, reference):

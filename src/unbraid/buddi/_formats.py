@@ -31,11 +31,22 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     n_loadings = state.pop("n_loadings")
     if state["options"]["decoder"] == "dense":
         findings = findings and {key: findings[key] for key in ("tables", "mean_codes")}
-        state["decoder"] = {"conditions": conditions, "findings": findings}
+        selected = np.flatnonzero(state["metadata"]["genes"]["selected"])
+        state["decoder"] = {"decoded_genes": selected, "conditions": conditions, "findings": findings}
+        content["weights"] = _dense_scales(content["weights"])
     else:
         findings = findings and {key: value for key, value in findings.items() if key != "mean_codes"}
         state["decoder"] = {"n_loadings": n_loadings, "findings": findings}
     return content
+
+
+def _dense_scales(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Format 2 decoded the genes that it read, on one scale. It did not centre them, and filled gaps mid-range."""
+    low = weights.pop("low")
+    span = weights.pop("span")
+    for scale in ("input_scale", "output_scale"):
+        weights |= {f"{scale}.low": low, f"{scale}.span": span}
+    return weights | {"centre": torch.zeros_like(low), "typical": low + span / 2}
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:

@@ -55,9 +55,9 @@ class BuDDI(SafeSaving):
     perturbation_space
         Without it the model is blind to the condition, as in the paper's BuDDI-noPert, and gives no responses.
     n_hidden
-        The width of the dense decoder's networks, by default 512. The mixture has none.
+        The width of the dense decoder's networks, by default 64. The mixture has none.
     n_latent
-        For the mixture, the most latent factors: 20 by default. For `"dense"`, the size of each space: 64.
+        For the mixture, the most latent factors: 20 by default. For `"dense"`, the size of each space: 16.
     seed
         Fixes the weights and training. By default `scvi.settings.seed`, or else 0.
 
@@ -224,12 +224,12 @@ class BuDDI(SafeSaving):
         Parameters
         ----------
         max_epochs
-            By default 10, each of 30 steps on pseudobulks and 30 on the bulk. For the dense decoder, 50 passes
-            over the pseudobulks.
+            By default 10, each of 30 steps on pseudobulks and 30 on the bulk. For the dense decoder, 50, each of
+            25 steps on pseudobulks and 25 on the bulk.
         batch_size
-            Pseudobulks in a batch, by default 64. For the dense decoder, also bulk samples.
+            Pseudobulks in a batch, by default 64. For the dense decoder 32, and as many bulk samples.
         lr
-            Adam's learning rate: by default 0.05, or 0.0005 with the dense decoder.
+            Adam's learning rate: by default 0.05, or 0.005 with the dense decoder.
         checkpoint_dir
             A folder for checkpoints, from which the same call resumes.
         accelerator, devices
@@ -471,7 +471,7 @@ class BuDDI(SafeSaving):
         interval is widened to hold also if the gene did change. `q` is the FDR: the expected share of zero or
         wrong-signed effects among the contrast's calls that are at least as sure. A gene that the reference never
         measured has the type `unassigned` and its change in the bulk. The dense decoder gives only `log2fc`, and only
-        for the selected genes.
+        for the genes that the bulk expresses.
 
         Examples
         --------
@@ -646,7 +646,7 @@ class BuDDI(SafeSaving):
         Returns
         -------
         Profiles by genes, in linear units: CPM of the control, with the median gene unchanged by the condition.
-        Genes that the reference never measured are NaN, and so are those that the dense decoder does not read.
+        Genes that the reference never measured are NaN, and so are those that the dense decoder leaves out.
 
         Examples
         --------

@@ -42,9 +42,11 @@ def write_study(model: ub.BuDDI, data: AnnData, folder: Path, sets: dict[str, li
     write_samples(model, data, folder, new=False)
     model.save(folder / "model")
     tables = {"sample_quality": data.uns["sample_quality"], "dropped_genes": model.get_dropped_genes()}
-    tables["unknown_markers"] = model.get_unknown_markers()
-    if "responders" in data.uns["buddi"]:
+    if model.has_intervals:
+        tables["unknown_markers"] = model.get_unknown_markers()
+    if "responses" in data.uns["buddi"]:
         tables["responses"] = model.differential_expression()
+    if "responders" in data.uns["buddi"]:
         tables["cell_types"] = model.get_responders()
         tables["composition"] = model.differential_composition()
         tables["bulk_changes"] = model.differential_bulk_expression()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -56,6 +56,7 @@ def deconvolve(
     gene_table: Path | None = None,
     strand: Strand | None = None,
     decimal: DecimalMark | None = None,
+    decoder: Literal["mixture", "dense"] = "mixture",
     skip_expression: Flag = False,
     seed: int = 0,
     checkpoints: Path | None = None,
@@ -123,6 +124,8 @@ def deconvolve(
         Which of STAR's columns to read.
     decimal
         The decimal mark, for files whose numbers leave it open.
+    decoder
+        The mixture gives intervals and tests. Dense is the paper's autoencoder, which gives neither.
     skip_expression
         Do not write each sample's expression in each type, which takes 8 bytes for each sample, type and gene.
     seed
@@ -142,6 +145,8 @@ def deconvolve(
 
     if (reference_condition or gene_sets) and condition is None:
         raise ub.InputError(f"`--{'gene-sets' if gene_sets else 'reference-condition'}` needs `--condition`.")
+    if decoder == "dense":
+        _refuse_for_vae(settings)
     with output_folder(
         out, "deconvolve", overwrite=overwrite, inputs=paths(settings), checkpoints=checkpoints
     ) as folder:
@@ -185,7 +190,7 @@ def deconvolve(
             require_overlap(sets, data.var[adata.var["measured"]])
         if not skip_expression:
             require_room(adata, data.n_obs, folder)
-        model = ub.BuDDI(adata, seed=seed)
+        model = ub.BuDDI(adata, decoder=decoder, seed=seed)
         model.train(checkpoint_dir=checkpoints, accelerator=accelerator)
         pathways = write_study(model, data, folder, sets)
         with kept_on_failure(folder):
@@ -193,8 +198,18 @@ def deconvolve(
                 write_expression(model, data, folder)
             write_deconvolution(model, data, folder / "report.html", pathways, settings)
     print_proportions(data)
-    if condition is not None:
+    if "responders" in data.uns["buddi"]:
         print_responders(data)
+
+
+def _refuse_for_vae(settings: dict[str, Any]) -> None:
+    """Refuse an option that the VAE would have to ignore."""
+    for name in ("adjust", "categorical", "gene_sets", "outcome"):
+        if settings.get(name):
+            raise ub.InputError(
+                "`--decoder dense` takes no covariates and makes no tests, so it cannot use "
+                f"`--{name.replace('_', '-')}`. Leave out one of the two."
+            )
 
 
 def _read_references(files: tuple[Path, ...], layer: tuple[str, ...]) -> dict[str, AnnData]:

@@ -1,4 +1,4 @@
-"""The paper's scaling."""
+"""Scaling to the interval from 0 to 1."""
 
 import numpy as np
 from anndata import AnnData
@@ -16,9 +16,10 @@ def scaling_range(expression: np.ndarray, quantile: float = 0.9) -> tuple[np.nda
 
 
 def scale(adata: AnnData, *, quantile: float = 0.9, key_added: str = "scaled") -> None:
-    """Scale as the paper does: equal depths, each gene clipped at a quantile, then min-max to [0, 1].
+    """Give the samples equal depths, clip each gene at a quantile, and scale it from 0 to 1.
 
-    BuDDI's dense decoder does this itself, on its training rows. Call it to give other methods the same input.
+    BuDDI's dense decoder does this itself on its training rows, with `quantile=1`. Call it to give other methods
+    such input.
 
     Parameters
     ----------

@@ -21,6 +21,7 @@ from unbraid.report._bulk_design import describe_design, describe_reference
 from unbraid.report._bulk_samples import describe_samples
 from unbraid.report._gene_view import sample_values, shown_samples
 from unbraid.report._page import Q, as_image, require_free, write_page
+from unbraid.report._vae_report import write_vae_report
 from unbraid.tl._bulk import scored_samples
 from unbraid.tl._factors import factors
 
@@ -43,7 +44,7 @@ def deconvolution(
     Parameters
     ----------
     model
-        Trained, with the mixture decoder. It may have been loaded without its data.
+        Trained, with either decoder. It may have been loaded without its data.
     bulk
         The samples that it was trained on, with their sheet. They are not changed.
     path
@@ -67,8 +68,6 @@ def deconvolution(
     'report.html'
     """
     path = require_free(path, overwrite)
-    if not model.has_intervals:
-        raise InputError("The report needs intervals, which the dense decoder lacks. Use the mixture decoder.")
     if model.adata is None:
         fitted = AnnData(bulk.X, bulk.obs.copy(), bulk.var.copy(), dict(bulk.uns))
     else:
@@ -102,6 +101,8 @@ def write_deconvolution(
     title: str | None = None,
 ) -> Path:
     """Write the report, from `fitted_samples` that `model` has annotated."""
+    if not model.has_intervals:
+        return write_vae_report(model, fitted, path, settings, title)
     design = describe_design(fitted, model.registry_["setup_args"]) if "responders" in fitted.uns["buddi"] else {}
     key = design.get("key")
     shown = AnnData(None, fitted.obs.copy(), fitted.var, fitted.uns, obsm=dict(fitted.obsm))

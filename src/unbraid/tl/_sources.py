@@ -14,7 +14,7 @@ from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.tl._bulk import scored_samples
 
 SPACES = ("sample", "perturbation", "technology", "slack", "proportions")
-_MIN_ROWS = 20
+MIN_ROWS = 20
 
 
 def latent_spaces(adata: AnnData) -> dict[str, np.ndarray]:
@@ -39,7 +39,7 @@ def source_f1(adata: AnnData, sources: Mapping[str, str], *, n_repeats: int = 30
     sources
         A column of `obs` for each name. Rows without a label are left out of that source.
     n_repeats, seed
-        How many splits to average, and their seed.
+        How many splits to pool, and their seed.
 
     Returns
     -------
@@ -54,19 +54,22 @@ def source_f1(adata: AnnData, sources: Mapping[str, str], *, n_repeats: int = 30
     for name, key in sources.items():
         labels = pd.factorize(require_column(scored.obs, key, "`adata.obs`", complete=False))[0]
         rows = np.flatnonzero(labels >= 0)
-        if len(rows) < _MIN_ROWS or labels.max() < 1:
-            raise InputError(f"{key!r} needs two classes and {_MIN_ROWS} labelled rows or more.")
+        if len(rows) < MIN_ROWS or labels.max() < 1:
+            raise InputError(f"{key!r} needs two classes and {MIN_ROWS} labelled rows or more.")
         splits = [(rows[a], rows[b]) for a, b in ShuffleSplit(n_repeats, test_size=0.1, random_state=seed).split(rows)]
-        scores[name] = {
-            space: np.mean([_f1(code, labels, *split) for split in splits]) for space, code in spaces.items()
-        }
+        scores[name] = {space: _f1(code, labels, splits) for space, code in spaces.items()}
     adata.uns["source_f1"] = pd.DataFrame(scores).rename_axis("space")
     return adata.uns["source_f1"]
 
 
-def _f1(code: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray) -> float:
-    classifier = GaussianNB() if np.ptp(code[train], axis=0).any() else DummyClassifier()
-    return f1_score(labels[test], classifier.fit(code[train], labels[train]).predict(code[test]), average="macro")
+def _f1(code: np.ndarray, labels: np.ndarray, splits: list[tuple[np.ndarray, np.ndarray]]) -> float:
+    """Pool the splits' predictions. Scored alone, a split that lacks a rare class would be perfect by chance."""
+    predicted = []
+    for train, test in splits:
+        classifier = GaussianNB() if np.ptp(code[train], axis=0).any() else DummyClassifier()
+        predicted.append(classifier.fit(code[train], labels[train]).predict(code[test]))
+    tested = np.concatenate([test for _, test in splits])
+    return f1_score(labels[tested], np.concatenate(predicted), average="macro")
 
 
 def rank_differences(treated: AnnData, control: AnnData) -> pd.DataFrame:

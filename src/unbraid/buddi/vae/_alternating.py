@@ -10,30 +10,31 @@ from torch import Tensor, nn
 
 
 class DensePlan(TrainingPlan):
-    """Minimises the module's loss by Adam, over its own parameters and the training rows' codes.
+    """Trains the VAE by Adam, on batches of pseudobulks and of bulk samples in turn.
 
-    Batches of pseudobulks and of bulk samples come in turn. What a batch does not use has no gradient, rather than a
-    gradient of zero, so that Adam's momentum does not move it. The learning rate falls to zero over the second half.
+    On a batch of bulk the predictor has no gradient, rather than a gradient of zero, so that Adam's momentum does
+    not move it. The learning rate falls to zero over the second half. To change the training, subclass this, and set
+    `_training_plan_cls` in a subclass of :class:`~unbraid.BuDDI`.
 
     Parameters
     ----------
     module
         The networks.
-    codes
-        What is learned about single samples or subjects. It is kept apart from the module, which gets saved.
+    sample_classifier
+        The sample space's classifier. It knows the subjects, so it is kept apart from the module, which gets saved.
     lr
         Adam's learning rate.
 
     Examples
     --------
-    >>> import scvi
-    >>> issubclass(ub.buddi.DensePlan, scvi.train.TrainingPlan)
-    True
+    >>> module = ub.buddi.DenseModule(100, 4, {"technology": 2}, n_hidden=32, n_latent=8)
+    >>> import torch
+    >>> plan = ub.buddi.DensePlan(module, torch.nn.Linear(8, 12), lr=0.003)
     """
 
-    def __init__(self, module: BaseModuleClass, codes: nn.Module, *, lr: float) -> None:
+    def __init__(self, module: BaseModuleClass, sample_classifier: nn.Module, *, lr: float) -> None:
         super().__init__(module, lr=lr)
-        self.codes = codes
+        self.sample_classifier = sample_classifier
         self._terms: dict[str, list[Tensor]] = defaultdict(list)
 
     def configure_optimizers(self) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class DensePlan(TrainingPlan):
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         """Return the loss of a batch."""
-        output = self.module(batch | {"codes": self.codes})[2]
+        output = self._loss(batch)
         if not output.loss.isfinite():
             raise FloatingPointError(
                 f"The loss became {output.loss.item()} in epoch {self.current_epoch + 1}. "
@@ -62,7 +63,7 @@ class DensePlan(TrainingPlan):
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
         """Record the terms of a held-out batch."""
-        self._record(self.module(batch | {"codes": self.codes})[2], "validation")
+        self._record(self._loss(batch), "validation")
 
     def on_validation_epoch_end(self) -> None:
         """Log the loss under the name that scvi-tools' callbacks watch."""
@@ -73,6 +74,10 @@ class DensePlan(TrainingPlan):
         for name, values in self._terms.items():
             self.log(name, torch.stack(values).mean(), prog_bar=name == "loss_bulk", sync_dist=True)
         self._terms.clear()
+
+    def _loss(self, batch: dict[str, Any]) -> LossOutput:
+        _, _, output = self.module(batch | {"sample_classifier": self.sample_classifier})
+        return output
 
     def _record(self, output: LossOutput, rows: str) -> None:
         terms = {

@@ -1,71 +1,79 @@
-"""Batches of pseudobulks and of bulk samples, in turn."""
+"""Supervised and unsupervised batches, in turn."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
+from torch import nn
 
 from unbraid._runtime._ranks import own_share, shared_rng, world_size
 from unbraid.buddi.data._study import Study, tensor
 from unbraid.buddi.vae._classes import class_labels
-from unbraid.pp._units import per_million
+from unbraid.buddi.vae._rows import cpm, predictor_noise
 
 Batch = dict[str, Any]
 
-
-@dataclass
-class _Batches:
-    draw: Callable[[], Iterator[Batch]]
-    length: int
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.draw()
+TURNS_PER_EPOCH = 25
+"""An epoch has this many batches of each kind, so that training is as long for a small study as for a large one."""
 
 
-def _share(rows: np.ndarray) -> np.ndarray:
-    return own_share(rows) if len(rows) >= world_size() else rows
+class DenseBatches(LightningDataModule):
+    """Rows of known proportions make the supervised batches, and the other bulk samples the unsupervised ones.
 
-
-class DenseSplitter(LightningDataModule):
-    """An epoch covers the rows of known proportions once, each batch followed by a draw of the other bulk samples.
-
-    The pseudobulks of held-out cells validate. Under DDP the processes split each batch of pseudobulks.
+    The pseudobulks of held-out cells validate. Under DDP the processes split each batch.
     """
 
-    def __init__(self, study: Study, batch_size: int) -> None:
+    def __init__(self, study: Study, decoded_genes: np.ndarray, batch_size: int) -> None:
         super().__init__()
-        self.train_idx, self.val_idx = np.flatnonzero(~study.is_validation), np.flatnonzero(study.is_validation)
-        self.batch_size, self.validates = batch_size, len(self.val_idx) > 0
-        known = study.proportions[self.train_idx].sum(axis=1) > 0  # False for a row with any NaN.
-        self.known, self.unknown = self.train_idx[known], self.train_idx[~known]
-        self.rows = {
-            "X": tensor(per_million(study.expression[:, study.metadata.genes["selected"]])),
-            "proportions": torch.nn.functional.normalize(tensor(study.proportions), p=1),
-            **{space: torch.from_numpy(labels) for space, labels in class_labels(study).items()},
-        }
+        self.study = study
+        self.batch_size = batch_size
+        self.read_genes = np.flatnonzero(study.metadata.genes["selected"])
+        self.decoded_genes = decoded_genes
+        self.train_rows = np.flatnonzero(~study.is_validation)
+        self.validation_rows = np.flatnonzero(study.is_validation)
+        is_known = study.proportions[self.train_rows].sum(axis=1) > 0  # False for a row with any NaN.
+        self.known_rows = self.train_rows[is_known]
+        self.unknown_rows = self.train_rows[~is_known]
+        self.labels = class_labels(study)
+        self.noise_sd = predictor_noise(study, self.read_genes)
 
-    def _batches(self, known: np.ndarray, unknown: np.ndarray) -> _Batches:
-        n_batches = -(-len(known) // self.batch_size)
+    def unsupervised(self, rows: np.ndarray) -> Batch:
+        """Return the expression and the labels of `rows`."""
+        expression = {"X": cpm(self.study, rows, self.read_genes), "target": cpm(self.study, rows, self.decoded_genes)}
+        return expression | {space: torch.from_numpy(classes[rows]) for space, classes in self.labels.items()}
 
-        def draw() -> Iterator[Batch]:
-            for rows in np.array_split(shared_rng().permutation(known), n_batches):
-                yield {key: values[_share(rows)] for key, values in self.rows.items()}
-                if len(unknown):
-                    drawn = unknown[torch.randperm(len(unknown))[: self.batch_size].numpy()]
-                    yield {key: values[drawn] for key, values in self.rows.items() if key != "proportions"}
+    def supervised(self, rows: np.ndarray, *, noise: bool = True) -> Batch:
+        """Return the same with the proportions, and with what the predictor reads."""
+        batch = self.unsupervised(rows)
+        batch["proportions"] = nn.functional.normalize(tensor(self.study.proportions[rows]), p=1)
+        batch["noisy"] = batch["X"] * (self.noise_sd * torch.randn_like(batch["X"])).exp() if noise else batch["X"]
+        return batch
 
-        return _Batches(draw, n_batches * (2 if len(unknown) else 1))
+    def train_dataloader(self) -> "_Epoch":
+        """Return an epoch of training batches, drawn anew each time."""
+        return _Epoch(self)
 
-    def train_dataloader(self) -> _Batches:
-        """Return the training batches."""
-        return self._batches(self.known, self.unknown)
+    def val_dataloader(self) -> Any:
+        """Return the held-out pseudobulks, as one batch."""
+        return torch.utils.data.DataLoader([self.supervised(self.validation_rows, noise=False)], batch_size=None)
 
-    def val_dataloader(self) -> _Batches:
-        """Return the validation batches."""
-        return self._batches(self.val_idx, self.unknown[:0])
+
+class _Epoch:
+    def __init__(self, batches: DenseBatches) -> None:
+        self.batches = batches
+
+    def __len__(self) -> int:
+        return TURNS_PER_EPOCH * (2 if len(self.batches.unknown_rows) else 1)
+
+    def __iter__(self) -> Iterator[Batch]:
+        rng = shared_rng()
+        for _ in range(TURNS_PER_EPOCH):
+            yield self.batches.supervised(self._draw(self.batches.known_rows, rng))
+            if len(self.batches.unknown_rows):
+                yield self.batches.unsupervised(self._draw(self.batches.unknown_rows, rng))
+
+    def _draw(self, pool: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        rows = rng.choice(pool, min(self.batches.batch_size, len(pool)), replace=False)
+        return own_share(rows) if len(rows) >= world_size() else rows

@@ -1,6 +1,7 @@
 """The VAE, as the public class sees it."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
@@ -14,54 +15,92 @@ from unbraid._runtime._checks import InputError
 from unbraid._runtime._training import seeded
 from unbraid.buddi._decoder import Decoder, Schedule, Training
 from unbraid.buddi._results import Description, Findings
-from unbraid.buddi.data._samples import Samples, own_samples
+from unbraid.buddi.data._samples import Samples
 from unbraid.buddi.data._study import Metadata, Study, tensor
 from unbraid.buddi.vae._alternating import DensePlan
-from unbraid.buddi.vae._batches import DenseSplitter
+from unbraid.buddi.vae._batches import DenseBatches
 from unbraid.buddi.vae._classes import class_labels, condition_effects
-from unbraid.buddi.vae._networks import DenseModule, perceptron
+from unbraid.buddi.vae._networks import UNKNOWN_CLASS, DenseModule, perceptron
+from unbraid.buddi.vae._rows import cpm_blocks, genes_to_decode, summarise
+from unbraid.buddi.vae._simulation import Posteriors, Simulation
 from unbraid.pp import _keys
-from unbraid.pp._scaling import scaling_range
-from unbraid.pp._units import per_million
+
+_LOGIT_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
 class DenseFindings(Findings):
-    """With the codes that profiles are composed from."""
+    """With the codes that profiles are composed from. A saved model may hold no one sample's."""
 
     mean_codes: dict[str, Tensor]
-    """A row for each technology and condition, and one for each of the other spaces."""
+    """A row for each technology and condition, and the bulk's mean in each of the other spaces."""
 
 
 class DenseDecoder(Decoder):
-    """The paper's networks."""
+    """The paper's networks.
+
+    `decoded_genes` are numbers of genes, and `conditions` the perturbation space's classes by the design's effects.
+    """
 
     module_cls = DenseModule
     plan_cls = DensePlan
-    default_sizes: ClassVar = {"n_hidden": 512, "n_latent": 64}
-    default_schedule = Schedule(max_epochs=50, batch_size=64, lr=5e-4)
+    default_sizes: ClassVar = {"n_hidden": 64, "n_latent": 16}
+    default_schedule = Schedule(max_epochs=50, batch_size=32, lr=0.005)
 
     module: DenseModule
     findings: DenseFindings | None
 
-    def __init__(self, metadata: Metadata, conditions: np.ndarray, options: dict[str, Any], module_cls: type) -> None:
+    def __init__(
+        self,
+        metadata: Metadata,
+        decoded_genes: np.ndarray,
+        conditions: np.ndarray,
+        options: dict[str, Any],
+        module_cls: type,
+    ) -> None:
         self.metadata = metadata
+        self.read_genes = np.flatnonzero(metadata.genes["selected"])
+        self.decoded_genes = decoded_genes
         self.conditions = conditions
         self.options = options
         self.sample_classifier: nn.Module | None = None
         n_classes = {"technology": len(metadata.technologies)}
         if metadata.coding.names:
             n_classes["perturbation"] = len(conditions)
-        sizes = {name: options[name] for name in self.default_sizes}
-        self.module = module_cls(len(self.composed_genes), len(metadata.cell_types), n_classes, **sizes)
+        self.module = module_cls(
+            len(self.read_genes),
+            len(metadata.cell_types),
+            n_classes,
+            n_hidden=options["n_hidden"],
+            n_latent=options["n_latent"],
+            n_decoded=len(decoded_genes),
+        )
 
     @classmethod
     def start(cls, study: Study, options: dict[str, Any], module_cls: type) -> Self:
+        if study.design.covariates.size and study.metadata.coding.names:
+            warnings.warn(
+                "The dense decoder does not adjust for covariates: its responses include whatever differs with the "
+                "condition. The mixture does adjust.",
+                stacklevel=4,
+            )
         with seeded(options["seed"]):
-            decoder = cls(study.metadata, condition_effects(study), options, module_cls)
-        training = per_million(study.expression[:, decoder.composed_genes])[~study.is_validation]
-        decoder.module.low[:], decoder.module.span[:] = map(tensor, scaling_range(training))
+            decoder = cls(study.metadata, genes_to_decode(study), condition_effects(study), options, module_cls)
+        decoder._set_scales(study)
         return decoder
+
+    @torch.no_grad()
+    def _set_scales(self, study: Study) -> None:
+        """Scale each gene by its range in the training rows, and start the decoder at their mean."""
+        module = self.module
+        training = np.flatnonzero(~study.is_validation)
+        read = summarise(study, training, self.read_genes)
+        module.input_scale.set_range(read.low, read.high)
+        module.centre[:] = module.input_scale(read.mean)
+        module.typical[:] = summarise(study, np.flatnonzero(study.is_bulk), self.read_genes).mean
+        decoded = summarise(study, training, self.decoded_genes)
+        module.output_scale.set_range(decoded.low, decoded.high)
+        module.decoder[-1].bias[:] = module.output_scale(decoded.mean).logit(_LOGIT_MARGIN)
 
     def training(self, study: Study, schedule: Schedule, plan_cls: type, *, resumes: bool) -> Training:
         if self.sample_classifier is None:
@@ -69,91 +108,102 @@ class DenseDecoder(Decoder):
             with seeded(self.options["seed"] + 1):
                 self.sample_classifier = perceptron(self.options["n_latent"], self.options["n_hidden"], n_samples)
         plan = plan_cls(self.module, self.sample_classifier, lr=schedule.lr)
-        data = DenseSplitter(study, schedule.batch_size)
-        options = {"check_val_every_n_epoch": 1, "limit_val_batches": float(data.validates)}
-        return Training(plan, data, data.train_idx, data.val_idx, options)
+        data = DenseBatches(study, self.decoded_genes, schedule.batch_size)
+        options = {"check_val_every_n_epoch": 1, "limit_val_batches": float(len(data.validation_rows) > 0)}
+        return Training(plan, data, data.train_rows, data.validation_rows, options)
 
     def conclude(
         self, study: Study, describe_bulk: Callable[[], Description], checkpoint_dir: str | os.PathLike[str] | None
     ) -> None:
-        codes = self.describe(own_samples(study, np.arange(len(study.names)))).codes
-        classes = class_labels(study) | dict.fromkeys(("sample", "slack"), np.where(study.is_bulk, 0, -1))
-        means = {
-            space: torch.stack([own[classes[space] == k].mean(0) for k in range(classes[space].max() + 1)])
-            for space, own in codes.items()
-        }
-        self.findings = DenseFindings({}, means)
-        self.findings.tables["responses"] = self._responses(describe_bulk())
+        posteriors = self._posteriors(study)
+        tables = {}
+        if self.metadata.coding.names:
+            simulation = Simulation(self.module, study, posteriors, self.options["seed"])
+            tables["responses"] = simulation.responses(self.metadata.genes.index[self.decoded_genes])
+        self.findings = DenseFindings(tables, _mean_codes(posteriors, study))
 
     @torch.no_grad()
+    def _infer(self, cpm: Tensor) -> dict[str, Any]:
+        was_training = self.module.training
+        outputs = self.module.eval().inference(cpm)
+        self.module.train(was_training)
+        return outputs
+
+    def _posteriors(self, study: Study) -> Posteriors:
+        """Encode every row of the study."""
+        rows = np.arange(len(study.names))
+        blocks = [self._infer(cpm)["posteriors"] for cpm in cpm_blocks(study, rows, self.read_genes)]
+        posteriors = {}
+        for space in self.module.encoders:
+            means, log_variances = zip(*(block[space] for block in blocks), strict=True)
+            posteriors[space] = (torch.cat(means).cpu(), torch.cat(log_variances).cpu())
+        return posteriors
+
     def describe(self, samples: Samples) -> Description:
-        """Run the encoders and the predictor. A missing gene is set to a middling level."""
-        module, metadata, genes = self.module, self.metadata, self.composed_genes
-        counts, present = samples.counts(genes), torch.from_numpy(samples.present[genes])
-        middle = (module.low + module.span / 2).cpu()
-        cpm = nn.functional.normalize(counts, p=1) * 1e6 * middle[present].sum() / middle.sum()
-        was_training, outputs = module.training, module.eval().inference(torch.where(present, cpm, middle))
-        module.train(was_training)
+        """Run the encoders and the predictor. A gene that the samples lack is set to its typical level."""
+        present = torch.from_numpy(samples.present[self.read_genes])
+        typical = self.module.typical.cpu()
+        total = 1e6 * typical[present].sum() / typical.sum()
+        cpm = total * nn.functional.normalize(samples.counts(self.read_genes), p=1)
+        outputs = self._infer(torch.where(present, cpm, typical))
         cells = outputs["log_proportions"].cpu().double().softmax(1)
-        rna = nn.functional.normalize(cells * tensor(metadata.cell_sizes / metadata.coverage), p=1)
+        rna = nn.functional.normalize(cells * tensor(self.metadata.cell_sizes / self.metadata.coverage), p=1)
         tables = {
-            kind: pd.DataFrame(values.numpy(), samples.names, metadata.cell_types).assign(**{_keys.UNKNOWN: 0.0})
+            kind: pd.DataFrame(values.numpy(), samples.names, self.metadata.cell_types).assign(**{_keys.UNKNOWN: 0.0})
             for kind, values in (("cells", cells), ("RNA", rna))
         }
-        codes = {space: outputs[space].cpu() for space in module.encoders}
+        codes = {space: code.cpu() for space, code in outputs["codes"].items()}
         return Description(samples.names, samples.effects, tables, codes)
 
     @property
     def composed_genes(self) -> np.ndarray:
-        return np.flatnonzero(self.metadata.genes["selected"])
+        return self.decoded_genes
 
     @torch.no_grad()
     def compose(
         self, proportions: Tensor, sample: tuple[Description, int] | None, effects: Tensor | None, technology: int
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Decode the sample's codes and the classes' mean codes."""
+        """Decode a sample's own sample and slack codes, with the mean codes of a technology and a condition."""
         assert self.findings is not None
         if proportions[:, -1].any():
             raise InputError("The dense decoder has no profile for unknown cells.")
         means = self.findings.mean_codes
         codes = {
-            space: means[space][0] if sample is None else sample[0].codes[space][sample[1]]
-            for space in ("sample", "slack")
+            "sample": means["sample"][0],
+            "slack": means["slack"][0],
+            "technology": means["technology"][technology],
         }
-        codes["technology"] = means["technology"][technology]
+        own_effects = torch.zeros(self.conditions.shape[1])
+        if sample is not None:
+            description, row = sample
+            codes |= {space: description.codes[space][row] for space in ("sample", "slack")}
+            own_effects = tensor(np.nan_to_num(description.effects[row]))
         if "perturbation" in means:
-            if effects is None:
-                effects = torch.zeros(1) if sample is None else tensor(np.nan_to_num(sample[0].effects[sample[1]]))
-            codes["perturbation"] = means["perturbation"][(tensor(self.conditions) - effects).norm(dim=1).argmin()]
+            distances = (tensor(self.conditions) - (own_effects if effects is None else effects)).norm(dim=1)
+            codes["perturbation"] = means["perturbation"][distances.argmin()]
         repeated = {space: code.expand(len(proportions), -1) for space, code in codes.items()}
         scaled = self.module.generative(nn.functional.normalize(proportions[:, :-1], p=1), repeated)["mean"]
-        return (scaled * self.module.span + self.module.low).cpu(), {}
-
-    def _responses(self, description: Description) -> pd.DataFrame:
-        """Compare the pure profiles under each effect and under the control, averaged over samples."""
-        metadata = self.metadata
-        names, pure = metadata.coding.names, torch.eye(len(metadata.cell_types) + 1)[:-1]
-
-        def logs(effects: Tensor) -> Tensor:
-            samples = ((description, row) for row in range(len(description.names)))
-            total = sum((self.compose(pure, sample, effects, -1)[0] + 1).log2() for sample in samples)
-            return torch.as_tensor(total).flatten() / len(description.names) / metadata.coding.unit
-
-        control = logs(torch.zeros(len(names)))
-        rows = [names, metadata.cell_types, metadata.genes.index[self.composed_genes]]
-        changes = torch.cat([torch.empty(0), *(logs(effects) - control for effects in torch.eye(len(names)))])
-        table = pd.DataFrame(
-            {"log2fc": changes.numpy()}, pd.MultiIndex.from_product(rows, names=["contrast", "cell_type", "gene"])
-        )
-        return table.assign(lower=np.nan, upper=np.nan, q=np.nan).reset_index()
+        return self.module.output_scale.inverse(scaled).cpu(), {}
 
     def saved_state(self) -> dict[str, Any]:
-        return {"conditions": self.conditions, "findings": self.findings and asdict(self.findings)}
+        findings = self.findings and asdict(self.findings)
+        return {"decoded_genes": self.decoded_genes, "conditions": self.conditions, "findings": findings}
 
     @classmethod
     def from_saved_state(
         cls, state: dict[str, Any], metadata: Metadata, options: dict[str, Any], module_cls: type
     ) -> Self:
-        decoder = cls(metadata, state["conditions"], options, module_cls)
+        decoder = cls(metadata, state["decoded_genes"], state["conditions"], options, module_cls)
         decoder.findings = state["findings"] and DenseFindings(**state["findings"])
         return decoder
+
+
+def _mean_codes(posteriors: Posteriors, study: Study) -> dict[str, Tensor]:
+    """Average the codes by technology and by condition, and in the other spaces over the bulk."""
+    bulk = np.where(study.is_bulk, 0, UNKNOWN_CLASS)
+    classes = class_labels(study) | {"sample": bulk, "slack": bulk}
+    means = {}
+    for space, (codes, _) in posteriors.items():
+        numbers = range(classes[space].max() + 1)
+        means[space] = torch.stack([codes[classes[space] == number].mean(0) for number in numbers])
+    return means
