@@ -1,6 +1,7 @@
 """StrastiveVI's report, as a browser shows it."""
 
 import numpy as np
+import pytest
 
 import unbraid as ub
 
@@ -22,6 +23,14 @@ def test_a_signal_comes_with_its_figures(open_report, trained, tmp_path):
 
     page.fill("#genes [type=search]", f"{leading} monocyte")
     assert page.inner_text("#genes [role=status]") == "1 of 1 row"
+
+    page.click(f"#answer a >> text={leading}")
+    page.wait_for_function("name => document.querySelector('#gene-view th em').textContent === name", arg=leading)
+    assert page.locator("#gene-view .changes tbody tr").count() == 5
+    donor, _, value = page.locator("#gene-view .values tbody tr").first.locator("td").all_text_contents()
+    counts = trained.adata[trained.adata.obs["donor"] == donor].to_df().sum()
+    assert float(value) == pytest.approx(1e6 * counts[leading] / counts.sum(), rel=0.01)
+    assert page.inner_text(".verdict").startswith("age can be predicted in held-out donors")
 
 
 def test_no_signal_is_said_first_and_names_stay_text(open_report, simulate, build, tmp_path):

@@ -14,6 +14,7 @@ from anndata import AnnData
 from unbraid import pl, tl
 from unbraid._runtime._checks import InputError
 from unbraid.pp._identifiers import gene_symbols
+from unbraid.report._cell_sums import summed_values
 from unbraid.report._page import Q, as_image, require_free, write_page
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def isolation(
     model: StrastiveVI,
     path: str | PathLike[str],
     *,
+    title: str | None = None,
     evaluation: Evaluation | None = None,
     genes: pd.DataFrame | None = None,
     modules: pd.DataFrame | None = None,
@@ -45,6 +47,8 @@ def isolation(
         Trained, and with its training data.
     path
         The HTML file to write.
+    title
+        The name of the study. By default the data's `uns["title"]`, if there is one.
     evaluation, genes
         The results of the model's `evaluate` and `rank_genes`, to save computing them again.
     modules
@@ -86,6 +90,7 @@ def isolation(
         "isolation.html",
         path,
         dict(settings or {}) | {name: value for name, value in roles.items() if not (settings and "_key" in name)},
+        study=title or cells.uns.get("title"),
         roles=roles,
         notes=cells.uns["notes"],
         n_cells=cells.n_obs,
@@ -99,6 +104,8 @@ def isolation(
             if c.space != "nuisance" or c.name in _adjusted(roles)
         ],
         adjusted=_adjusted(roles),
+        **_groups(cells, roles, targets),
+        n_called=_n_called(genes),
         split=split.reset_index(),
         confounders=model.confounders,
         dropped=dropped,
@@ -126,6 +133,7 @@ def cohort(
     model: StrastiveVI,
     path: str | PathLike[str],
     *,
+    title: str | None = None,
     evaluation: Evaluation | None = None,
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
@@ -138,6 +146,8 @@ def cohort(
         From :meth:`unbraid.StrastiveVI.load_query_data`.
     path
         The HTML file to write.
+    title
+        The name of the study. By default the data's `uns["title"]`, if there is one.
     evaluation
         The result of the model's `evaluate`, if the cohort has labels.
     settings
@@ -167,6 +177,7 @@ def cohort(
         "cohort.html",
         path,
         settings or {},
+        study=title or cells.uns.get("title"),
         roles=roles,
         notes=cells.uns["notes"],
         n_cells=cells.n_obs,
@@ -191,6 +202,27 @@ def cohort(
             for target in model.module.targets
         ],
     )
+
+
+def _n_called(genes: pd.DataFrame) -> dict[str, int]:
+    """Count the genes that are called anywhere, for each target whose genes were tested."""
+    tested = genes.dropna(subset="q").groupby("target", observed=True)
+    return {name: rows["gene"][rows["q"] < Q].nunique() for name, rows in tested}
+
+
+def _groups(cells: AnnData, roles: dict[str, Any], targets: list[Covariate]) -> dict[str, Any]:
+    """Count the donors at each value of each target, and sum their cells by the first. A graph has no values."""
+    labels = {}
+    for target in targets:
+        if target.kind != "graph":
+            values = target.read(cells.obs[target.name]).rename(target.name)
+            labels[target.name] = values.astype(pd.CategoricalDtype(target.levels)) if target.levels else values
+    donors = cells.obs[roles["donor_key"]]
+    first = next(iter(labels.values()), None)
+    return {
+        "groups": {name: donors.groupby(values, observed=True).nunique() for name, values in labels.items()},
+        "values": None if first is None else summed_values(cells, roles["layer"], roles["donor_key"], first),
+    }
 
 
 def _adjusted(roles: dict[str, Any]) -> list[str]:

@@ -77,10 +77,10 @@ class GeneView {
     const changes = table.allRows.filter((row) => tests.some((test) => test(row))).map((row) => ({
       gene: table.label("symbol", row) ?? table.label("gene", row),
       id: table.label("id", row) ?? table.label("gene", row),
-      contrast: table.label("contrast", row) ?? "",
+      contrast: [table.label("target", row), table.label("contrast", row)].filter(Boolean).join(": "),
       where: label ?? table.label("cell_type", row).replace(/^all$/, "All types together"),
       within: table.label("cell_types", row),
-      estimate: table.label(table.signed.name, row),
+      estimate: table.label(table.signed?.name, row) ?? "",
       lower: table.label("lower", row) ?? "",
       upper: table.label("upper", row) ?? "",
       q: table.label("q", row),
