@@ -91,7 +91,7 @@ class GeneView {
 
   drawChanges(changes) {
     const numbers = changes.flatMap(({ estimate, lower, upper }) => [estimate, lower, upper].map(parseFloat)).filter(isFinite);
-    const reach = 1.1 * Math.max(0.5, ...numbers.map(Math.abs));
+    const reach = 1.1 * Math.max(0, ...numbers.map(Math.abs)) || 1;
     const hasIds = new Set(changes.map(({ id }) => id)).size > 1;
     const blocks = new Map();
     for (const change of changes) {
