@@ -9,6 +9,7 @@ from anndata import AnnData
 from unbraid import pl, tl
 from unbraid.pl._samples import MAX_BARS, MAX_GROUPS
 from unbraid.pp import _keys, gene_symbols
+from unbraid.report._gene_view import sample_values, shown_samples
 from unbraid.report._page import as_image
 
 _MAX_SCORED_CONTRASTS = 6
@@ -74,6 +75,17 @@ def _score_figures(bulk: AnnData, groupby: str | None, by_abundance: list[str]) 
         if types:
             figures[contrast] = as_image(pl.patient_scores(bulk, groupby=groupby, contrast=contrast, cell_type=types))
     return figures
+
+
+def gene_values(fitted: AnnData, condition: pd.Series) -> dict[str, Any] | None:
+    """Return each sample's genes per million of its total, for the view of one gene."""
+    if fitted.X is None:
+        return None
+    rows = shown_samples(condition, fitted.n_vars)
+    values = fitted[rows].to_df().T.groupby(level=0, sort=False).sum().T
+    per_million = values.div(values.sum(axis=1), axis=0) * 1e6
+    unit = "counts per million" if fitted.uns.get("unit") in ("counts", "cpm") else "per million"
+    return sample_values(per_million, condition.iloc[rows], unit, fitted.n_obs)
 
 
 def symbols_of(var: pd.DataFrame) -> pd.Series:

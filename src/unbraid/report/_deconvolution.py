@@ -18,8 +18,7 @@ from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.report._bulk_contrasts import describe_contrasts
 from unbraid.report._bulk_design import describe_design, describe_reference
-from unbraid.report._bulk_samples import describe_samples
-from unbraid.report._gene_view import sample_values, shown_samples
+from unbraid.report._bulk_samples import describe_samples, gene_values
 from unbraid.report._page import Q, as_image, require_free, write_page
 from unbraid.report._vae_report import write_vae_report
 from unbraid.tl._bulk import scored_samples
@@ -127,21 +126,10 @@ def write_deconvolution(
         design=design,
         unit=fitted.uns.get("unit"),
         n_genes=fitted.n_vars,
-        values=_gene_values(fitted, shown.obs[key]) if key else None,
+        values=gene_values(fitted, shown.obs[key]) if key else None,
         dropped=model.get_dropped_genes(),
         figures=figures,
     )
-
-
-def _gene_values(fitted: AnnData, condition: pd.Series) -> dict[str, Any] | None:
-    """Return each sample's genes per million of its total, for the view of one gene."""
-    if fitted.X is None:
-        return None
-    rows = shown_samples(condition, fitted.n_vars)
-    values = fitted[rows].to_df().T.groupby(level=0, sort=False).sum().T
-    per_million = values.div(values.sum(axis=1), axis=0) * 1e6
-    unit = "counts per million" if fitted.uns.get("unit") in ("counts", "cpm") else "per million"
-    return sample_values(per_million, condition.iloc[rows], unit, fitted.n_obs)
 
 
 def _describe_factors(bulk: AnnData, key: str | None, groupby: str | None) -> tuple[dict[str, Any], dict[str, str]]:

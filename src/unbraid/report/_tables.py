@@ -19,7 +19,7 @@ MAX_ROWS = 1_000_000
 """A table of genes takes about 10 MB of the page at this length."""
 _PROBABILITIES = ("p", "p_value", "q", "bend_p_value", "bend_q")
 _SMALLEST_SHOWN = 1e-6
-_SIGNED = ("log2fc", "effect", "score")
+_SIGNED = ("log2fc", "effect")
 _MENUS = ("contrast", "target", "outcome", "cell_type", "cell_types")
 
 
@@ -56,9 +56,9 @@ class Table:
 
     @property
     def signed(self) -> Column | None:
-        """The column whose sign says whether a tested row went up or down."""
-        found = [column for column in self.columns if column.name in _SIGNED and column.numbers]
-        return found[0] if found and self.is_call is not None else None
+        """The column whose sign says whether a row went up or down. A `score` does so only for a test's."""
+        names = _SIGNED if self.is_call is None else (*_SIGNED, "score")
+        return next((column for column in self.columns if column.name in names and column.numbers), None)
 
     @property
     def menus(self) -> list[tuple[Column, list[str]]]:

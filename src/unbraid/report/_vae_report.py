@@ -14,7 +14,7 @@ from unbraid.pl._samples import MAX_GROUPS
 from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.report._bulk_design import describe_reference
-from unbraid.report._bulk_samples import describe_samples, symbols_of, with_symbols
+from unbraid.report._bulk_samples import describe_samples, gene_values, symbols_of, with_symbols
 from unbraid.report._page import as_image, write_page
 from unbraid.tl._sources import MIN_ROWS
 
@@ -60,6 +60,7 @@ def write_vae_report(
             name: as_image(pl.response_heatmap(fitted, contrast=name)) for name in contrasts[:_MAX_DRAWN_CONTRASTS]
         },
         responses=None if responses is None else _largest_first(responses, fitted.var),
+        values=None if key is None else gene_values(fitted, fitted.obs[key]),
         f1=None if scores is None else scores.round(2).reset_index(),
         has_pseudobulks=model.adata is not None,
         dropped=model.get_dropped_genes(),

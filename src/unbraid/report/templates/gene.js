@@ -83,8 +83,8 @@ class GeneView {
       estimate: table.label(table.signed?.name, row) ?? "",
       lower: table.label("lower", row) ?? "",
       upper: table.label("upper", row) ?? "",
-      q: table.label("q", row),
-      isCall: table.calls[row],
+      q: table.label("q", row) ?? "",
+      isCall: table.calls?.[row],
     }));
     return changes.sort((a, b) => a.where.localeCompare(b.where, "en", { numeric: true }));
   }
