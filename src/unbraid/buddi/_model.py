@@ -25,7 +25,7 @@ from unbraid.buddi._formats import migrate
 from unbraid.buddi._results import Description, Findings
 from unbraid.buddi.data._design import Condition
 from unbraid.buddi.data._fields import check_combined, register
-from unbraid.buddi.data._review import review_study
+from unbraid.buddi.data._review import review_study, stored_design
 from unbraid.buddi.data._samples import Samples, align, own_samples
 from unbraid.buddi.data._study import Metadata, Study, read_study, tensor
 from unbraid.buddi.mixture._mixture import MixtureDecoder
@@ -769,7 +769,7 @@ class BuDDI(SafeSaving):
                 Genes by types.
             `uns["buddi"]`
                 The `responses`, `responders`, `bulk`, `composition`, `patients` and `unknown_markers` tables, unless
-                they are empty, and `cell_types` and `shares_of`.
+                they are empty, and `cell_types`, `shares_of` and the `design`.
 
         Examples
         --------
@@ -786,6 +786,7 @@ class BuDDI(SafeSaving):
         if self._stored is not None and "hidden" in self._stored.tables:
             tables["hidden"] = self._stored.tables["hidden"]
         store(bulk, rows, self._metadata, description, tables)
+        bulk.uns["buddi"]["design"] = stored_design(self.registry_["setup_args"], self.adata)
 
     def rehearse(
         self,

@@ -45,6 +45,8 @@ def deconvolve(
     trend: Flag = False,
     order: Keys = (),
     interaction: str | None = None,
+    outcome: str | None = None,
+    event: str | None = None,
     gene_sets: Path | None = None,
     reference_condition: Flag = False,
     unit: Unit | None = None,
@@ -102,6 +104,10 @@ def deconvolve(
         The condition's levels, in order. Responses are per step.
     interaction
         A column across whose levels the response may differ.
+    outcome
+        A column with a number, a class or a time to an event, to relate to the proportions and the patients' scores.
+    event
+        For a time, the column that says whether the event was seen (1) or the subject was censored (0).
     gene_sets
         A GMT file or a table of gene sets, to test in each cell type's response.
     reference_condition
@@ -138,15 +144,18 @@ def deconvolve(
         Replace the results of an earlier run. Other files are never replaced.
     """
     settings = recorded(locals())
-    from unbraid._runtime._output import kept_on_failure, output_folder
+    from unbraid._runtime._checks import require_column
+    from unbraid._runtime._output import kept_on_failure, output_folder, write_table
     from unbraid.pp._columns import is_quantity
     from unbraid.report._deconvolution import fitted_samples, write_deconvolution
+    from unbraid.tl._endpoints import read_endpoints
     from unbraid.tl._enrichment import require_overlap
 
     if (reference_condition or gene_sets) and condition is None:
         raise ub.InputError(f"`--{'gene-sets' if gene_sets else 'reference-condition'}` needs `--condition`.")
     if decoder == "dense":
         _refuse_for_vae(settings)
+    outcome_keys = _outcome_keys(outcome, event, [*adjust, *categorical])
     with output_folder(
         out, "deconvolve", overwrite=overwrite, inputs=paths(settings), checkpoints=checkpoints
     ) as folder:
@@ -154,8 +163,12 @@ def deconvolve(
         data = ub.io.read_bulk(bulk, samples, unit=unit, strand=strand, decimal=decimal)
         if gene_table is not None:
             data = ub.pp.rename_genes(data, ub.io.read_gene_table(gene_table))
-        if samples is None and data.obs.columns.empty and (condition or subject or adjust):
-            raise ub.InputError("`--condition`, `--subject` and `--adjust` name columns of a sheet. Give `--samples`.")
+        if samples is None and data.obs.columns.empty and (condition or subject or adjust or outcome):
+            raise ub.InputError(
+                "`--condition`, `--subject`, `--adjust` and `--outcome` name columns of a sheet. Give `--samples`."
+            )
+        for key in outcome_keys:
+            require_column(data.obs, key, "the sample sheet", complete=False)
         adata = ub.pp.combine(
             data,
             _read_references(reference, layer),
@@ -183,7 +196,7 @@ def deconvolve(
             contrasts=contrast,
             trend=order or trend,
             interaction_key=interaction,
-            ignore_keys=ignore,
+            ignore_keys=[*ignore, *(key for key in outcome_keys if key != condition)],
         )
         data = fitted_samples(data, adata)
         if sets is not None:
@@ -191,15 +204,36 @@ def deconvolve(
         if not skip_expression:
             require_room(adata, data.n_obs, folder)
         model = ub.BuDDI(adata, decoder=decoder, seed=seed)
+        if outcome is not None:  # An outcome that cannot be tested is refused before training.
+            from unbraid.buddi.data._review import stored_design
+
+            read_endpoints(data.obs, stored_design(model.registry_["setup_args"], adata), outcome, event)
         model.train(checkpoint_dir=checkpoints, accelerator=accelerator)
         pathways = write_study(model, data, folder, sets)
         with kept_on_failure(folder):
+            outcomes = None if outcome is None else ub.tl.outcomes(data, outcome, event_key=event)
+            if outcomes is not None:
+                write_table(outcomes, folder / "outcomes.csv")
             if not skip_expression:
                 write_expression(model, data, folder)
-            write_deconvolution(model, data, folder / "report.html", pathways, settings)
+            write_deconvolution(model, data, folder / "report.html", pathways, settings, outcomes=outcomes)
     print_proportions(data)
     if "responders" in data.uns["buddi"]:
         print_responders(data)
+    if outcomes is not None:
+        found = outcomes.query("q < 0.05")
+        print(f"Outcomes at FDR < 0.05: {len(found)} of {len(outcomes)} tests.")
+        print(found.to_string(index=False, float_format="{:.3g}".format) if len(found) else "")
+
+
+def _outcome_keys(outcome: str | None, event: str | None, adjusted: list[str]) -> list[str]:
+    """Return the columns of the outcome, and refuse to adjust for them."""
+    if event is not None and outcome is None:
+        raise ub.InputError("`--event` needs `--outcome`, the column of times to the event.")
+    keys = [key for key in (outcome, event) if key is not None]
+    if both := [key for key in keys if key in adjusted]:
+        raise ub.InputError(f"{both[0]!r} is the outcome, so adjusting for it would remove what is tested. Choose one.")
+    return keys
 
 
 def _refuse_for_vae(settings: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from unbraid.pl._cells import embedding, gene_embedding, prediction_histograms
 from unbraid.pl._isolation import attributions, cell_type_signal, donor_scores, gene_volcano, predictions, probe_matrix
+from unbraid.pl._outcome_plots import outcomes, survival
 from unbraid.pl._responses import composition, pathways, regulation, replication, response_heatmap, volcano
 from unbraid.pl._samples import factors, patient_scores, proportions, proportions_by_condition
 from unbraid.pl._spaces import factor_associations, latent_spaces, source_f1
@@ -18,6 +19,7 @@ __all__ = [
     "gene_embedding",
     "gene_volcano",
     "latent_spaces",
+    "outcomes",
     "pathways",
     "patient_scores",
     "prediction_histograms",
@@ -29,6 +31,7 @@ __all__ = [
     "replication",
     "response_heatmap",
     "source_f1",
+    "survival",
     "training",
     "volcano",
 ]

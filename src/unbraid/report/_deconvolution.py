@@ -18,6 +18,7 @@ from unbraid.pp import _keys
 from unbraid.pp._pseudobulk import as_labels
 from unbraid.report._bulk_contrasts import describe_contrasts
 from unbraid.report._bulk_design import describe_design, describe_reference
+from unbraid.report._bulk_outcomes import describe_outcomes
 from unbraid.report._bulk_samples import describe_samples, gene_values
 from unbraid.report._page import Q, as_image, require_free, write_page
 from unbraid.report._vae_report import write_vae_report
@@ -35,6 +36,7 @@ def deconvolution(
     *,
     title: str | None = None,
     pathways: pd.DataFrame | None = None,
+    outcomes: pd.DataFrame | None = None,
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -50,8 +52,8 @@ def deconvolution(
         The HTML file to write.
     title
         The name of the study. By default `bulk.uns["title"]`, if there is one.
-    pathways
-        The table of :func:`unbraid.tl.response_pathways`, to show it too.
+    pathways, outcomes
+        The tables of :func:`unbraid.tl.response_pathways` and :func:`unbraid.tl.outcomes`, to show them too.
     settings
         Anything else that the page should record, such as the names of the input files.
     overwrite
@@ -77,7 +79,7 @@ def deconvolution(
     model.annotate(fitted)
     if (scored := scored_samples(fitted)).n_obs < fitted.n_obs:
         fitted = scored.copy()
-    return write_deconvolution(model, fitted, path, pathways, settings or {}, title)
+    return write_deconvolution(model, fitted, path, pathways, settings or {}, title, outcomes)
 
 
 def fitted_samples(bulk: AnnData, combined: AnnData) -> AnnData:
@@ -98,6 +100,7 @@ def write_deconvolution(
     pathways: pd.DataFrame | None,
     settings: Mapping[str, Any],
     title: str | None = None,
+    outcomes: pd.DataFrame | None = None,
 ) -> Path:
     """Write the report, from `fitted_samples` that `model` has annotated."""
     if not model.has_intervals:
@@ -124,6 +127,7 @@ def write_deconvolution(
         **factor_facts,
         study=title or fitted.uns.get("title"),
         design=design,
+        outcome=describe_outcomes(fitted, outcomes),
         unit=fitted.uns.get("unit"),
         n_genes=fitted.n_vars,
         values=gene_values(fitted, shown.obs[key]) if key else None,

@@ -13,6 +13,7 @@ from unbraid.tl._enrichment import enrichment, pathways, read_gene_sets
 from unbraid.tl._factors import factor_associations
 from unbraid.tl._informative import informative_genes
 from unbraid.tl._modules import gene_modules
+from unbraid.tl._outcomes import outcomes
 from unbraid.tl._sources import rank_differences, source_f1
 from unbraid.tl._spatial import spatial_blocks, spatial_graph
 from unbraid.tl._treatment import treatment_effect
@@ -23,6 +24,7 @@ __all__ = [
     "factor_associations",
     "gene_modules",
     "informative_genes",
+    "outcomes",
     "pathways",
     "patient_scores",
     "proportions",

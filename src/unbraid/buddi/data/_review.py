@@ -64,6 +64,19 @@ def review_study(adata: AnnData, setup: dict[str, Any], sheet: pd.DataFrame, sub
     return review
 
 
+def stored_design(setup: dict[str, Any], combined: AnnData | None) -> dict[str, Any]:
+    """Return what later analyses must know of a design, in a form that an h5ad file can hold."""
+    design = {key: setup[key] for key in ("condition_key", "subject_key", "interaction_key") if setup[key] is not None}
+    design |= {key: list(setup[key] or []) for key in _COVARIATES}
+    order = [] if isinstance(setup["trend"], bool | np.bool_) else list(setup["trend"])
+    control = setup["control"] if setup["control"] is not None else order[0] if order else ""
+    return design | {
+        "control": as_labels(pd.Series([control])).iloc[0],
+        "trend": not order and bool(setup["trend"]),
+        "swapped": [] if combined is None else list(combined.uns[_keys.SETTINGS].get("swapped", [])),
+    }
+
+
 def without_swapped(sheet: pd.DataFrame, setup: dict[str, Any], swapped: list[str]) -> pd.DataFrame:
     """Blank the condition of the swapped samples."""
     key = setup["condition_key"]
