@@ -26,7 +26,7 @@ _CENSORED = re.compile(rf"{_NO.pattern}|(0 )?(alive|living|censored|no event|.*f
 _BASELINE = re.compile(rf"{_CENSORED.pattern}|(non?|not|un).*|nr|control|healthy|normal|negative|mild|low|survived")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Endpoint:
     """One outcome to test. Series are indexed by subject."""
 

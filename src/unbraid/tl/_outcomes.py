@@ -1,6 +1,8 @@
 """Relate proportions and patients' scores to an outcome."""
 
 import warnings
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -123,28 +125,35 @@ def _logistic(endpoint: Endpoint, values: np.ndarray) -> tuple[float, float, flo
 
 
 def _cox(endpoint: Endpoint, values: np.ndarray) -> tuple[float, float, float]:
-    """Return the log hazard ratio, with Efron's method for ties.
+    """Return the log hazard ratio.
 
     The error is the larger of Wald's and the one that the likelihood ratio implies, so that a patient with an extreme
     value and an early event makes no finding.
     """
+    try:
+        without = np.append(0, _cox_of_covariates(endpoint))
+        fit = _fit_cox(endpoint, np.column_stack([values, endpoint.covariates]), without)
+    except np.linalg.LinAlgError:
+        return np.nan, np.nan, np.inf
+    with np.errstate(all="ignore"):
+        ratio = 2 * (fit.llf - fit.model.loglike(without))
+        return fit.params[0], np.fmax(fit.bse[0], abs(fit.params[0]) / np.sqrt(ratio)), np.inf
+
+
+@lru_cache(maxsize=1)
+def _cox_of_covariates(endpoint: Endpoint) -> np.ndarray:
+    start = np.zeros(endpoint.covariates.shape[1])
+    return _fit_cox(endpoint, endpoint.covariates, start).params if len(start) else start
+
+
+def _fit_cox(endpoint: Endpoint, terms: np.ndarray, start: np.ndarray) -> Any:
     from statsmodels.duration.hazard_regression import PHReg
     from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-    assert endpoint.events is not None
-    terms = np.column_stack([values, endpoint.covariates])
-    model = PHReg(endpoint.values.to_numpy(), terms, endpoint.events.to_numpy(int), ties="efron")
+    model = PHReg(endpoint.values.to_numpy(), terms, np.asarray(endpoint.events, int), ties="efron")
     # A covariate's level with no events has no finite coefficient, which leaves the others as they are.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), np.errstate(all="ignore"):
-        try:
-            fit = model.fit()
-            without = np.zeros(0)
-            if endpoint.covariates.shape[1]:
-                without = PHReg(model.endog, endpoint.covariates, model.status, ties="efron").fit().params
-        except np.linalg.LinAlgError:
-            return np.nan, np.nan, np.inf
-        ratio = 2 * (model.loglike(fit.params) - model.loglike(np.append(0, without)))
-        return fit.params[0], np.fmax(fit.bse[0], abs(fit.params[0]) / np.sqrt(ratio)), np.inf
+        return model.fit(start_params=start, tol=1e-4)
 
 
 _TESTS = {"number": _linear, "class": _logistic, "survival": _cox}
