@@ -123,3 +123,13 @@ def test_a_trend_may_run_down_from_its_control(fit):
         model.differential_bulk_expression(),
     ):
         assert table["log2fc"].between(table["lower"], table["upper"]).all()
+
+
+def test_a_reversed_contrast_does_not_resume_from_the_first_ones_checkpoint(fit, tmp_path):
+    study = ub.simulate.cohort(doses=(0, 0, 1), n_subjects=4, n_types=2, n_genes=200, n_cells=100)
+    changes = []
+    for pair in (("treated 2", "treated"), ("treated", "treated 2")):
+        design = {"condition_key": "condition", "control": "control", "subject_key": "subject", "contrasts": [pair]}
+        table = fit(*study, design=design, train={"checkpoint_dir": tmp_path}).differential_expression()
+        changes.append(table.loc[table["contrast"] == " vs ".join(pair), "log2fc"].to_numpy())
+    assert np.corrcoef(*changes)[0, 1] < -0.5

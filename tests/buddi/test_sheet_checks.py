@@ -133,13 +133,19 @@ def test_columns_are_known_by_their_names(role, names):
     assert {role_of(pd.Series([1, 2], name=name)) for name in names.split("|")} == {role}
 
 
-def test_a_swapped_pair_is_named_and_the_response_kept(studies):
-    adata, findings = set_up(studies["swapped-pair"], **PAIRED)
+def test_a_swapped_pair_is_named_and_the_response_kept(studies, tmp_path):
+    batch = {"seq.batch": ["a", "a", "b", "b"] * 4}
+    adata, findings = set_up(studies["swapped-pair"], batch, categorical_covariate_keys="seq.batch", **PAIRED)
     assert "'sample3' (treated) and 'sample4' (control) seem to be swapped" in findings
     model = trained(adata)
     assert responders(model) == ["Monocytes"]
     assert len(model.get_proportions()) == 16
-    assert model._study().compared.tolist() == [0, 1, *range(4, 16)]
+    model.save(tmp_path / "model", save_anndata=True)
+    assert ub.BuDDI.load(tmp_path / "model")._study().compared.tolist() == [0, 1, *range(4, 16)]
+    bulk = ub.io.read_bulk(INPUTS / "small/counts.tsv.gz", INPUTS / "swapped-pair/samples.csv")
+    page = ub.report.deconvolution(model, bulk, tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "seem to be swapped" in page
+    assert "control (7)" in page
 
 
 def test_a_swap_is_found_without_pairs_and_can_be_overruled(studies):

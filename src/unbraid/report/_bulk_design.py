@@ -48,6 +48,8 @@ def describe_design(bulk: AnnData, setup: Mapping[str, Any]) -> dict[str, Any]:
     compared = labels.isin(steps or [control, *contrasts]) | (trend and not steps)
     subjects = bulk.obs_names if subject_key is None else require_column(bulk.obs, subject_key, "`bulk.obs`")
     rows = pd.DataFrame({"level": labels, "subject": subjects, "compared": compared})
+    rows = rows.drop(index=list(bulk.uns["buddi"]["design"]["swapped"]), errors="ignore")
+    compared = rows["compared"]
     levels = rows.groupby("level").agg(
         samples=("subject", "size"), subjects=("subject", "nunique"), compared=("compared", "any")
     )
@@ -56,7 +58,7 @@ def describe_design(bulk: AnnData, setup: Mapping[str, Any]) -> dict[str, Any]:
     else:
         levels = levels.loc[[name for name in dict.fromkeys([*steps, control, *levels.index]) if name in levels.index]]
     used = rows[compared].groupby("subject", observed=True)["level"]
-    modifiers = sorted(as_labels(bulk.obs[interaction_key])[compared].unique()) if interaction_key else []
+    modifiers = sorted(as_labels(bulk.obs[interaction_key])[rows.index[compared]].unique()) if interaction_key else []
     return {
         "key": key,
         "control": levels.index[0] if control is None else control,
