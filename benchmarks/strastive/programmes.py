@@ -4,7 +4,6 @@ rare      up by 1.5 log2 units in non-classical monocytes, which are 5% of the c
 opposite  up in CD4 T cells and down in CD8 T cells
 hump      the label is an age, and the programme peaks in mid-life, in every type
 site      the programme follows a declared site, which agrees with the label in 85% of the donors
-subtypes  half of the patients have 15 of the genes up in every type, and the others the other 15
 none      nothing is planted; 60 cells a donor and two epochs make many seeds affordable
 
 The verdicts of hump and site are those of the test donors, without folds.
@@ -14,7 +13,6 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.metrics import adjusted_rand_score
 
 import unbraid as ub
 from benchmarks.harness import cached, parser, report
@@ -27,7 +25,6 @@ DIRECTIONS = {
     "opposite": {"CD4_Mem": 1, "CD8_Mem": -1},
     "hump": dict.fromkeys(TYPES, 1),
     "site": {},
-    "subtypes": dict.fromkeys(TYPES, 1),
     "none": {},
 }
 
@@ -54,9 +51,6 @@ def simulate(cells, case, seed):
     if case == "site":
         change = (dose ^ (rank % 7 == 3))[:, None]
         obs["site"] = np.array(["north", "south"])[change[:, 0]]
-    if case == "subtypes":
-        obs["subtype"] = rank % 4
-        change = change * (rank[:, None] // 2 % 2 == np.arange(N_GENES) % 2)
 
     for name in TYPES:
         rows = np.flatnonzero(types == name)
@@ -70,10 +64,6 @@ def run(liu, case, seed):
     (cells, planted), right = simulate(liu, case, seed), set(DIRECTIONS[case])
     model = strastive(cells, "y", seed, batch_key="site" if case == "site" else None)
     model.train(2 if case == "none" else None, **QUIET)
-    if case == "subtypes":
-        found = model.find_subtypes()
-        truth = cells.obs.groupby("donor")["subtype"].first()[found.donors["donor"]]
-        return {"rand index": adjusted_rand_score(truth, found.donors["subtype"]), "signal": found.p_value <= 0.05}
     result = model.evaluate(baselines=False, n_folds=0 if case in ("hump", "site") else None).targets["y"]
     named = set(result["cell_types"])
     figures = {"signal": result["signal"], "all named": named >= right, "wrong types": len(named - right)}

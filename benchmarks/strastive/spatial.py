@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 import unbraid as ub
 from benchmarks.harness import cached, parser, report
 from benchmarks.strastive.common import QUIET, log_normalised, peer, strastive
-from unbraid.strastive.analysis._probes import edge_test
+from unbraid.strastive.evaluation._probes import edge_test
 
 PEER_EPOCHS = 30
 

@@ -94,3 +94,21 @@ def other_lab(disease):
     cells.obs = cells.obs.rename(columns={"donor": "patient"})
     cells.obs["status"] = cells.obs.pop("condition").map({"Healthy": "HD", "Asthma": "case"})
     return cells
+
+
+@pytest.fixture
+def leaky(simulate):
+    """Cases have 15 more points of ambient RNA, from monocytes. Their T cells also truly raise a monocytes' marker."""
+    cells = simulate(effect=0, composition_shift=0, cells_per_donor=80)
+    is_case = (cells.obs["donor"].cat.codes % 2 == 1).to_numpy()
+    cells.obs["y"] = np.where(is_case, "case", "control")
+    rng = np.random.default_rng(0)
+    counts = cells.X.toarray().astype(int)
+    soup = counts[cells.obs["cell_type"] == "monocyte"].sum(axis=0)
+    marker = (soup * (cells.var["marker_of"] == "monocyte")).argmax()
+    is_t = (cells.obs["cell_type"] == "T").to_numpy()
+    counts[is_case & is_t, marker] += rng.poisson(4 * counts[is_t, marker].mean(), (is_case & is_t).sum())
+    share = np.where(is_case, 0.17, 0.02)[:, None]
+    leaked = rng.poisson(counts.sum(axis=1, keepdims=True) * share * soup / soup.sum())
+    cells.X = sparse.csr_matrix(rng.binomial(counts, 1 - share) + leaked)
+    return cells, cells.var_names[marker]

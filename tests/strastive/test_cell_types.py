@@ -1,6 +1,7 @@
-"""Answers for each cell type, effects that bend, batches, and subtypes of patients."""
+"""Answers for each cell type, effects that bend, batches, and counterfactuals."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scvi.criticism import PosteriorPredictiveCheck
 
@@ -90,23 +91,42 @@ def test_a_signal_does_not_come_from_a_background(simulate, build):
     assert result["verdict"] == "none"
 
 
-def test_subtypes_of_patients_come_with_their_genes(simulate, plant, build):
-    cells = simulate(effect=0, composition_shift=0, n_donors=28, cells_per_donor=40)
-    kind = (cells.obs["donor"].cat.codes % 4).map({0: "control", 1: "control", 2: "a", 3: "b"})
-    cells.obs["y"] = np.where(kind == "control", "control", "case")
-    plant(cells, kind == "a", range(100, 110), 4)
-    plant(cells, kind == "b", range(110, 120), 4)
-    model = build(cells, "y")
-    model.train(30, **QUIET)
-    subtypes = model.find_subtypes()
-    truth = kind.groupby(cells.obs["donor"], observed=True).first()[subtypes.donors["donor"]].to_numpy()
-    assert len(set(zip(truth, subtypes.donors["subtype"], strict=True))) == subtypes.donors["subtype"].nunique() == 2
-    assert "are distinct" in str(subtypes)
-    number = subtypes.donors["subtype"][truth == "b"].iloc[0]
-    rising = subtypes.genes.query(f"subtype == {number} and cell_type == 'all' and effect > 0")
-    assert set(rising["gene"][:10]) == set(PLANTED)
-    distances = model.get_donor_distances()
-    assert distances.loc["donor_0_02", "donor_0_06"] < distances.loc["donor_0_02", "donor_0_03"]
+def test_at_moves_nothing_where_nothing_responds_whatever_was_called_before(simulate, build):
+    model = build(simulate(effect=0, composition_shift=0))
+    model.train(1, **QUIET)
+    with pytest.warns(UserWarning, match="moves none"):
+        moved = model.get_normalized_expression(at={"age": 80})
+    pd.testing.assert_frame_equal(moved, model.get_normalized_expression())
+    assert moved.attrs["moved"] == {"age": []}
+    before = model.evaluate(baselines=False).cell_types, model.responses
+    model.evaluate(baselines=False, n_folds=2)
+    pd.testing.assert_frame_equal(model.evaluate(baselines=False).cell_types, before[0])
+    pd.testing.assert_frame_equal(model.responses, before[1])
+
+
+def test_at_predicts_a_type_that_was_never_seen_treated(simulate, plant, build):
+    cells = simulate(effect=0, composition_shift=0, n_donors=12, cells_per_donor=160)
+    treated = np.arange(cells.n_obs) % 2 == 1
+    cells.obs["arm"] = np.where(treated, "drug", "vehicle")
+    plant(cells, treated, range(110, 120), 4)
+    is_b = (cells.obs["cell_type"] == "B").to_numpy()
+    model = build(cells[~(is_b & treated)].copy(), "arm")
+    model.train(3, **QUIET)
+    before, after = (
+        model.get_normalized_expression(cells[is_b & ~treated], at={"arm": a}) for a in ("vehicle", "drug")
+    )
+    change = np.log2(after.mean() / before.mean())
+    assert change[PLANTED].median() - change.median() == pytest.approx(2, abs=0.5)
+    assert after.attrs["moved"] == {"arm": ["B"]}
+    checks = pd.DataFrame(after.attrs["accuracy"]).set_index("cell_type")
+    assert checks["seen"].to_dict() == {"B": False, "NK": True, "T": True, "monocyte": True}
+    assert checks.loc["T", "r"] > 0.8
+
+
+def test_distances_between_donors_do_not_know_the_split(diseased):
+    distances = diseased.get_donor_distances(cell_type="monocyte").to_numpy()
+    alike = np.equal.outer(*[np.arange(24) % 2] * 2)
+    assert distances[~alike].mean() > 1.2 * distances[alike & (distances > 0)].mean()
 
 
 def test_patients_of_one_kind_have_no_subtypes(diseased):

@@ -10,6 +10,8 @@ from unbraid import InputError
 from unbraid.cli import main
 from unbraid.cli._isolate import isolate
 
+STATES = ["abundance_log2fc", "abundance_q", "state_1", "state_2"]
+
 
 def run(data, folder, **options):
     path = folder / ("cells.h5mu" if isinstance(data, mudata.MuData) else "cells.h5ad")
@@ -23,6 +25,7 @@ def test_isolate_writes_results_that_predict_can_use(cells, cohort, open_report,
     sets.write_text("\t".join(["rising", "", *rising]) + "\n" + "\t".join(["markers", "", *cells.var_names[:20]]))
     cells.obs["rin"] = np.random.default_rng(0).uniform(6, 9, 24)[cells.obs["donor"].cat.codes]
     options = {"folds": 2, "epochs": 12, "genes": 110, "checkpoints": tmp_path / "run", "accelerator": "cpu"}
+    options["interaction"] = "sex"
     out, evaluation = run(cells, tmp_path, target=("age",), adjust=("rin", "sex"), gene_sets=sets, **options)
     assert "'rin' as a number.\nAdjusting for 'sex' as classes" in capsys.readouterr().out
     assert len(list((tmp_path / "run").iterdir())) == 3
@@ -34,16 +37,19 @@ def test_isolate_writes_results_that_predict_can_use(cells, cohort, open_report,
     assert list(types)[:5] == ["target", "cell_type", "signal", "score", "p_value"]
     assert list(types.query("signal")["cell_type"]) == ["B", "NK", "T", "monocyte"]
     assert {"target", "cell_type", "gene_set", "score", "q"} <= set(pathways)
-    assert set(pathways.query("q < 0.05 and score > 0")["gene_set"]) == {"rising"}
+    assert set(pathways.query("q < 0.05 and score > 0 and contrast == 'per unit of age'")["gene_set"]) == {"rising"}
     assert open_report(out / "report.html").locator("figure", has_text="Gene sets in each cell type").count() == 1
     results = ad.read_h5ad(out / "cells.h5ad")
-    assert set(results.obs) == {*cells.obs, "split", "predicted_age"}
+    assert set(results.obs) == {*cells.obs, "split", "predicted_age", *STATES}
     assert results.obsm["X_target"].shape == results.obsm["X_background"].shape == (1200, 10)
-    listed = [
-        *pd.read_csv(out / "genes.csv").query("cell_type == 'all'")["gene"],
-        *pd.read_csv(out / "dropped_genes.csv")["gene"],
-    ]
-    assert sorted(listed) == list(cells.var_names)
+    genes = pd.read_csv(out / "genes.csv")
+    overall = genes.query("cell_type == 'all' and contrast == 'per unit of age'")
+    assert sorted(overall["gene"]) == list(cells.var_names)
+    assert set(overall["gene"][overall["attribution"].isna()]) == set(pd.read_csv(out / "dropped_genes.csv")["gene"])
+    assert set(genes.query("q < 0.05")["cause"]) <= {"expression", "states"}
+    for table in (genes, pd.read_csv(out / "abundance.csv")):
+        assert set(table["contrast"]) == {"per unit of age", "per unit of age × sex male vs female"}
+    assert pd.read_csv(out / "subtypes.csv")["subtype"].tolist() == [1] * 24
 
     cohort.obs = cohort.obs[["donor"]]
     cohort[:, 1:].write_h5ad(tmp_path / "new.h5ad")
@@ -72,7 +78,7 @@ def test_predict_takes_a_cohorts_own_names_and_controls(diseased, other_lab, ope
     assert donors["predicted_condition"].isna().all() and cells["predicted_condition"].isna().all()
     assert "lie outside the training data" in open_report(out / "report.html").inner_text("#answer")
 
-    main([*command, str(out := tmp_path / "calibrated"), "--condition", "status", "--control", "HD"])
+    main([*command, str(out := tmp_path / "calibrated"), "--condition", "status", "--control", "HD", "--new-donors"])
     assert pd.read_csv(out / "donors.csv")["in_distribution"].all()
     assert pd.read_csv(out / "cell_types.csv").set_index("cell_type").loc["monocyte", "signal"]
     assert "signal on 12 held-out donors" in open_report(out / "report.html").inner_text("#answer")

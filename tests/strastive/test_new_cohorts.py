@@ -9,7 +9,7 @@ from scipy import sparse
 
 import unbraid as ub
 from unbraid import InputError, StrastiveVI
-from unbraid.strastive.analysis._shift import Sums, misfit, misfit_limit
+from unbraid.strastive.evaluation._distribution import Sums, misfit, misfit_limit
 
 INPUTS = Path(__file__).parent / "inputs"
 QUIET = {"enable_progress_bar": False}
@@ -236,3 +236,40 @@ def test_a_held_out_donor_of_one_cell_does_not_widen_the_limit():
     misfits, counts = np.linspace(0.15, 0.25, 15), np.arange(1.0, 101)[None]
     one_cell = misfit(Sums(counts, counts[:, ::-1], np.square(counts - counts[:, ::-1])))
     assert misfit_limit(np.append(misfits, one_cell)) == misfit_limit(misfits) < 0.4
+
+
+def test_a_saved_model_gives_no_verdict_until_donors_are_said_to_be_new(trained, cohort, tmp_path):
+    trained.save(tmp_path)
+    model = StrastiveVI.load(tmp_path)
+    for cells in (trained.adata[::-1].copy(), cohort):
+        evaluation = model.evaluate(cells)
+        assert set(evaluation.cell_types["verdict"]) == {evaluation.targets["age"]["verdict"]} == {"undetermined"}
+        assert "--new-donors" in str(evaluation)
+    assert model.evaluate(cohort, new_donors=True).targets["age"]["signal"]
+    assert model.evaluate(trained.adata.copy()).targets["age"]["n_donors"] == 8
+
+
+def test_other_cells_of_training_donors_are_not_held_out(trained):
+    others = trained.adata.copy()
+    others.X.data = np.random.default_rng(0).binomial(others.X.data, 0.8)
+    renamed = trained.adata[::-1].copy()
+    renamed.obs["donor"] = "x" + renamed.obs["donor"].astype(str)
+    for cells in (others, renamed):
+        assert trained.evaluate(cells).targets["age"]["n_donors"] == 8
+    assert trained.evaluate(others, new_donors=True).targets["age"]["n_donors"] == 24
+    assert trained.evaluate(renamed, new_donors=True).targets["age"]["n_donors"] == 8
+
+
+def test_of_several_targets_the_one_to_calibrate_must_be_certain(age_and_sex, two_sexes):
+    cohort = two_sexes(cohort=1, n_donors=12)
+    cohort.obs["group"] = cohort.obs.pop("sex").map({"female": "A", "male": "B"})
+    options = {"condition_key": "group", "control": "A"}
+    with pytest.raises(InputError, match=r"several targets .* `--target`"):
+        StrastiveVI.load_query_data(cohort, age_and_sex, **options)
+    assert (
+        StrastiveVI.load_query_data(cohort, age_and_sex, target_key="sex", **options)
+        .evaluate()
+        .targets["sex"]["signal"]
+    )
+    query = StrastiveVI.load_query_data(cohort, age_and_sex, target_key="age", **options)
+    pd.testing.assert_series_equal(*(m.predict(cohort)["probability_sex_male"] for m in (query, age_and_sex)))

@@ -13,7 +13,7 @@ def test_a_signal_comes_with_its_figures(open_report, trained, tmp_path):
     assert "There is a signal, in B, NK, T and monocyte. It was tested in 24 held-out donors" in answer
     assert f"donors' predictions reach r = {age['scores']['model']['donors']['r']:.2f}" in answer
     assert page.locator("#answer figure").first.inner_text().startswith("Which cell types carry the signal")
-    assert page.locator("figure", has_text="change with donors as replicates").count() == 1
+    assert page.locator("figure", has_text="change with donors as replicates").count() == 4
     assert "Gene modules" in page.inner_text("#results")
     assert "Unlike in the paper" in page.inner_text("#methods")
     assert f"off by {age['scores']['model']['donors']['mean_absolute_error']:.3g} on average" in answer

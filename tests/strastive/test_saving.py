@@ -9,6 +9,7 @@ from safetensors import safe_open
 from unbraid import InputError, StrastiveVI
 
 SAVED = Path(__file__).parent / "saved"
+FORMAT_2 = Path(__file__).parent / "format_2"
 WITH_DATA = Path(__file__).parent / "saved_with_data"
 
 
@@ -52,6 +53,37 @@ def test_a_batch_that_is_one_donor_is_saved_as_the_average(simulate, build, tmp_
     names = cells.obs["donor"].iloc[model.train_indices].unique()[:2]
     for each, alike in ((again, True), (model, False)):
         assert np.allclose(*(each.get_normalized_expression(transform_batch=name) for name in names)) == alike
+
+
+def test_a_background_that_one_donor_has_is_not_saved(cells, build, tmp_path):
+    donor = cells.obs["donor"].cat.codes
+    cells.obs["ancestry"] = np.where(donor == 5, "Sami", np.where(donor % 2, "European", "African"))
+    cells.obs["cell_type"] = (
+        cells.obs["cell_type"].astype(str).mask((donor == 7) & (cells.obs["cell_type"] == "B"), "CLL")
+    )
+    model = build(cells, "age", ["cell_type", "ancestry"])
+    model.train(1, enable_progress_bar=False)
+    model.save(tmp_path)
+    text = contents(tmp_path)[0]
+    assert "Sami" not in text and "CLL" not in text and "European" in text
+    again = StrastiveVI.load(tmp_path, adata=cells.copy())
+    assert "Sami" in again.module.covariates[2].levels
+    pd.testing.assert_frame_equal(again.predict_donors(), model.predict_donors())
+
+
+def test_a_model_and_a_query_of_format_2_give_what_they_gave(tmp_path):
+    def assert_same(table, name, **options):
+        expected = pd.read_csv(FORMAT_2 / f"{name}.csv", **options)
+        pd.testing.assert_frame_equal(table, expected, check_dtype=False, check_categorical=False, rtol=1e-3)
+
+    StrastiveVI.load(FORMAT_2 / "model").save(tmp_path, save_anndata=True)
+    for model in map(StrastiveVI.load, (FORMAT_2 / "model", tmp_path)):
+        assert_same(model.predict_donors(), "donors")
+        moved = model.get_normalized_expression(indices=range(5), at={"age": 30, "condition": "Asthma"})
+        assert_same(moved, "moved", index_col=0)
+    query, new = StrastiveVI.load(FORMAT_2 / "query"), ad.read_h5ad(FORMAT_2 / "new.h5ad")
+    assert_same(query.predict_donors(new), "query_donors")
+    assert_same(query.get_normalized_expression(new, indices=range(5)), "query_decoded", index_col=0)
 
 
 def test_a_model_saved_by_the_first_release_predicts_as_before():

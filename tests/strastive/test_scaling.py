@@ -51,7 +51,8 @@ def test_training_from_disk_gives_the_same_model(cells, build, tmp_path, monkeyp
         model.train(2, **QUIET)
     assert_same(*models)
     pd.testing.assert_frame_equal(*(model.predict(indices=[700, 1, 3, 1]) for model in models))
-    pd.testing.assert_frame_equal(*(model.rank_genes(max_cells=10) for model in models))
+    ranked = (model.rank_genes(max_cells=10).dropna(subset="attribution") for model in models)
+    np.testing.assert_array_equal(*(table["attribution"] for table in ranked))
 
 
 def test_counts_stored_by_gene_are_refused(cells, build, tmp_path):

@@ -40,7 +40,7 @@ def test_ages_in_text_are_read_as_numbers(cells, spelling):
     assert model.module.covariates[0].mean == pytest.approx(ages[model.train_indices].mean())
 
 
-@pytest.mark.parametrize("values", [["3m", "2y"], ["3m", "18m", "unknown"], ["60", "90+"], ["P7", "E14.5"]])
+@pytest.mark.parametrize("values", [["3m", "2y"], ["3m", "18m", "adult"], ["60", "90+"], ["P7", "E14.5"]])
 def test_ambiguous_ages_are_refused_unless_declared_classes(cells, build, values):
     cells.obs["age"] = np.array(values)[cells.obs["donor"].cat.codes % len(values)]
     with pytest.raises(InputError, match="categorical_keys"):

@@ -4,13 +4,14 @@ import pytest
 import torch
 from scipy import sparse
 
+from unbraid._stats._permutation import Relabellings
 from unbraid.strastive import Covariate
 from unbraid.strastive._independence import dependence, paper_hsic, whiten
-from unbraid.strastive.analysis._permutation import Relabellings
-from unbraid.strastive.analysis._probes import edge_test
-from unbraid.strastive.analysis._regression import fit_counts
-from unbraid.strastive.analysis._signal import HeldOut
 from unbraid.strastive.data._loader import balancing_weights
+from unbraid.strastive.evaluation._probes import edge_test
+from unbraid.strastive.evaluation._signal import HeldOut
+from unbraid.strastive.genes._comparisons import Replicates
+from unbraid.strastive.genes._count_test import Changes
 
 
 def test_whitening_exposes_dependence_in_a_tiny_direction():
@@ -105,7 +106,7 @@ def test_predictions_that_follow_a_batch_are_no_signal():
 
 
 def test_out_of_fold_signal_keeps_its_error_rate_over_cell_types(monkeypatch):
-    monkeypatch.setattr("unbraid.strastive.analysis._permutation.N_PERMUTATIONS", 200)
+    monkeypatch.setattr("unbraid._stats._permutation.N_PERMUTATIONS", 200)
     monkeypatch.setattr(HeldOut, "_describe", lambda *_: {})
     rng, y, folds = np.random.default_rng(0), np.repeat([-1.0, 1.0], 20), np.arange(40) % 5
     calls = []
@@ -126,9 +127,10 @@ def test_gene_regression_is_calibrated_and_recovers_effects(paired):
     expected = np.outer(1 + 9 * treated, rng.lognormal(2, 1.5, 2000))
     effects = np.repeat([2.0, 0.0], [200, 1800])
     mean = expected * 2 ** np.outer(treated, effects) * rng.lognormal(0, 1, (6, 2000))[groups]
-    result = fit_counts(rng.poisson(mean * rng.gamma(20, 1 / 20, mean.shape)), expected, treated[:, None] * 1.0, groups)
-    assert 0.02 < (result["p_value"][200:] < 0.05).mean() < 0.07
-    assert np.median(result["effect"][:200]) == pytest.approx(2, abs=0.1)
+    chosen = Replicates(np.arange(12), groups, treated[:, None] - 0.5)
+    result = Changes.fit(rng.poisson(mean * rng.gamma(20, 1 / 20, mean.shape)), expected, chosen).table()
+    assert 0.02 < (result["p"][200:] < 0.05).mean() < 0.07
+    assert np.median(result["log2fc"][:200]) == pytest.approx(2, abs=0.1)
     assert 0.86 < ((result["lower"] < effects) & (effects < result["upper"])).mean() < 0.96
 
 

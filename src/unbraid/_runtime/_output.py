@@ -26,7 +26,9 @@ _CELLS = "cells.h5ad donors.csv donors_by_cell_type.csv"
 _STUDY = "report.html model/model.safetensors dropped_genes.csv cell_types.csv pathways.csv"
 _COMPARISONS = "responses.csv composition.csv bulk_changes.csv patients.csv outcomes.csv"
 _DECONVOLVE = f"{_SAMPLES} {_STUDY} {_COMPARISONS} unknown_markers.csv cell_type_expression.h5ad"
-_ISOLATE = f"{_CELLS} {_STUDY} evaluation.json genes.csv confounders.csv modules.csv donors_out_of_fold.csv"
+_FINDINGS = "genes.csv abundance.csv states.csv subtypes.csv subtype_genes.csv programmes.csv modules.csv"
+_CHECKS = "evaluation.json confounders.csv ambient.csv responses.csv donors_out_of_fold.csv"
+_ISOLATE = f"{_CELLS} {_STUDY} {_FINDINGS} {_CHECKS}"
 _DEMO_INPUTS = "counts.tsv samples.csv true_proportions.csv true_log2fc.csv reference.h5ad"
 RESULT_FILES = {
     "deconvolve": _DECONVOLVE.split(),

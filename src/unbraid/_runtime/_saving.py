@@ -158,6 +158,10 @@ class SafeSaving(BaseModelClass):
         """Bring the `state`, `weights`, `registry`, `history` and `split` of an earlier format up to date."""
         return content
 
+    def _saved_class(self) -> str:
+        """Return the name of the class whose `load` opens this model."""
+        return type(self).__name__
+
     def _saved_state(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -201,7 +205,7 @@ class SafeSaving(BaseModelClass):
         if save_anndata and self.adata is None:
             raise InputError("This model was loaded without its data, so `save_anndata` has nothing to write.")
         content = {
-            "class": type(self).__name__,
+            "class": self._saved_class(),
             "state": self._saved_state(),
             "weights": self._saved_weights(),
             "registry": self._shareable_registry(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,9 +11,6 @@ from unbraid.cli._options import Accelerator, Flag, Keys, paths, recorded
 if TYPE_CHECKING:
     from anndata import AnnData
     from mudata import MuData
-    from pandas import DataFrame
-
-    from unbraid.strastive import Evaluation
 
 
 def isolate(
@@ -26,6 +22,7 @@ def isolate(
     background: Keys = (),
     batch: str | None = None,
     adjust: Keys = (),
+    interaction: str | None = None,
     sample: str | None = None,
     graph: str | None = None,
     split: str | None = None,
@@ -63,6 +60,8 @@ def isolate(
         The column of technical batches.
     adjust
         Another column to keep out of the target and adjust every test for, such as site or RIN. Repeat for several.
+    interaction
+        A column, such as sex or time. Also test whether the target's effect on genes and proportions differs with it.
     sample
         The column of samples, if a donor gave several.
     graph
@@ -87,7 +86,7 @@ def isolate(
     protein
         Antibody counts to model too: a modality of a MuData, or a table in obsm.
     genes
-        Keep this many of the most informative genes; 0 keeps all.
+        The model reads this many of the most informative genes; 0 means all. Every gene is tested either way.
     likelihood
         The distribution of the counts.
     epochs
@@ -105,6 +104,7 @@ def isolate(
     from anndata import AnnData
 
     from unbraid._runtime._output import output_folder
+    from unbraid.cli._cell_results import write_study
     from unbraid.tl._enrichment import require_overlap
 
     targets = [*target, graph] if graph and graph not in (*target, *background) else list(target)
@@ -139,6 +139,8 @@ def isolate(
                 data, targets, background, rna_modality=rna, protein_modality=protein, **options
             )
         model = ub.StrastiveVI(data, gene_likelihood=likelihood, seed=seed)
+        # This needs no training, so a column that cannot be used is refused at once.
+        interactions = None if interaction is None else model.differential_expression(interaction=interaction)
         training: dict[str, Any] = {"max_epochs": epochs, "checkpoint_dir": checkpoints, "accelerator": accelerator}
         if folds:  # They come first, so that an impossible number is refused before any training.
             model.cross_validate(folds, **training)
@@ -147,8 +149,8 @@ def isolate(
             "Evaluating on held-out donors." + " If they are few, more models are trained in folds." * (folds is None)
         )
         evaluation = model.evaluate(n_folds=folds)
-        _write_study(model, evaluation, folder, dropped, sets, settings)
-    print(evaluation)
+        findings = write_study(model, evaluation, folder, settings, dropped, sets, interactions)
+    print(evaluation, *findings, sep="\n")
 
 
 def predict_cells(
@@ -161,12 +163,15 @@ def predict_cells(
     cell_type: str | None = None,
     condition: str | None = None,
     control: str | None = None,
+    target: str | None = None,
+    new_donors: bool = False,
     accelerator: str = "auto",
     settings: dict[str, Any] | None = None,
 ) -> str:
     """Score new cells with a saved StrastiveVI model, and judge it on them if they have labels. Returns a summary."""
     from unbraid._runtime._limits import require_cells_fit
     from unbraid._runtime._output import write_table
+    from unbraid.cli._cell_results import write_evaluation, write_predictions
 
     reference = ub.StrastiveVI.load(model_dir, accelerator=accelerator)
     data, counts, named = _read(input_path, layer, reference.settings["rna_modality"] or "rna")
@@ -175,15 +180,26 @@ def predict_cells(
             key: counts.layers[key] for key in counts.layers if key not in (None, reference.settings["layer"])
         }
     require_cells_fit(data.n_obs, len(reference.genes))
-    keys = {"donor_key": donor, "cell_type_key": cell_type, "condition_key": condition, "control": control}
-    model = ub.StrastiveVI.load_query_data(data, reference, layer=named, accelerator=accelerator, **keys)  # type: ignore[arg-type]
-    cells, evaluation = model.annotate(copy=True), None
-    lines = [f"Scored {cells.n_obs:,} cells.", *_write_predictions(model, cells, folder, out_of_fold=False)]
+    model = ub.StrastiveVI.load_query_data(
+        data,
+        reference,
+        layer=named,
+        donor_key=donor,
+        cell_type_key=cell_type,
+        condition_key=condition,
+        control=control,
+        target_key=target,
+        new_donors=new_donors,
+        accelerator=accelerator,
+    )
+    cells = model.annotate(copy=True)
+    evaluation = None
+    lines = [f"Scored {cells.n_obs:,} cells.", *write_predictions(model, cells, folder, out_of_fold=False)]
     if len(missing := model.missing_genes()):
         write_table(missing.to_frame(name="gene"), folder / "missing_genes.csv")
-    if condition or any(target.name in cells.obs for target in model.module.targets):
+    if condition or any(each.name in cells.obs for each in model.module.targets):
         try:
-            _write_evaluation(evaluation := model.evaluate(), folder)
+            write_evaluation(evaluation := model.evaluate(), folder)
             lines.append(str(evaluation))
         except ub.InputError as error:
             lines.append(f"The model is not evaluated on these cells. {error}")
@@ -236,7 +252,7 @@ def _prepare(counts: AnnData, layer: str | None, n_genes: int, graph: str | None
     reason = f"not among the {n_genes} most informative (--genes)" if 0 < n_genes <= kept.sum() else "no counts"
     dropped = pd.DataFrame({"gene": counts.var_names[~kept], "reason": reason})
     if not kept.all():
-        print(f"Using {kept.sum()} of {len(kept)} genes; dropped_genes.csv lists the rest.")
+        print(f"The model reads {kept.sum()} of {len(kept)} genes. The rest, in dropped_genes.csv, are still tested.")
     return counts.var_names[kept], dropped
 
 
@@ -252,66 +268,3 @@ def _numbers(data: AnnData | MuData, rna: str, keys: list[str], donor: str) -> l
     for key in keys:
         print(f"Adjusting for {key!r} as {'a number' if key in numbers else 'classes'}.")
     return numbers
-
-
-def _write_study(
-    model: ub.StrastiveVI,
-    evaluation: Evaluation,
-    folder: Path,
-    dropped: DataFrame,
-    sets: dict[str, list[str]] | None,
-    settings: dict[str, Any],
-) -> None:
-    from unbraid._runtime._output import write_table
-
-    cells, genes = model.annotate(copy=True), model.rank_genes()
-    tables = {"genes": genes, "dropped_genes": dropped, "confounders": model.confounders}
-    if sets is not None and len(tested := genes.dropna(subset="q")):
-        tables["pathways"] = ub.tl.pathways(tested, sets, var=cells.var)
-    elif sets is not None:
-        print("pathways.csv is left out: no gene could be tested, for lack of donors or of a target that is a column.")
-    if any(result["signal"] for result in evaluation.targets.values()):
-        tables["modules"] = ub.tl.gene_modules(cells, genes=model.genes, seed=model.seed).reset_index()
-    if any(result["held_out"] == "every donor, in folds" for result in evaluation.targets.values()):
-        tables["donors_out_of_fold"] = model.predict_donors(out_of_fold=True)
-    for name, table in tables.items():
-        write_table(table, folder / f"{name}.csv")
-    _write_evaluation(evaluation, folder)
-    for line in _write_predictions(model, cells, folder, out_of_fold=bool(settings["folds"])):
-        print(line)
-    model.save(folder / "model")
-    ub.report.isolation(
-        model,
-        folder / "report.html",
-        evaluation=evaluation,
-        genes=genes,
-        modules=tables["modules"].set_index("gene") if "modules" in tables else None,
-        pathways=tables.get("pathways"),
-        dropped=dropped,
-        settings=settings,
-    )
-
-
-def _write_evaluation(evaluation: Evaluation, folder: Path) -> None:
-    from unbraid._runtime._output import write_table
-
-    (folder / "evaluation.json").write_text(json.dumps(evaluation.to_dict(), indent=2), encoding="utf-8")
-    write_table(evaluation.cell_types, folder / "cell_types.csv")
-
-
-def _write_predictions(model: ub.StrastiveVI, cells: AnnData, folder: Path, *, out_of_fold: bool) -> list[str]:
-    """Write the cells' and the donors' tables. Returns a line for each that the labels do not allow."""
-    from anndata import AnnData
-
-    from unbraid._runtime._output import write_h5ad, write_table
-
-    folder.mkdir(parents=True, exist_ok=True)
-    write_h5ad(
-        AnnData(obs=cells.obs, obsm=dict(cells.obsm), uns={"strastive": cells.uns["strastive"]}), folder / "cells.h5ad"
-    )
-    for name, by_cell_type in (("donors.csv", False), ("donors_by_cell_type.csv", True)):
-        try:
-            write_table(model.predict_donors(by_cell_type=by_cell_type, out_of_fold=out_of_fold), folder / name)
-        except ub.InputError as error:
-            return [f"{name} is left out. {error} Name the column with `--{'cell-type' if by_cell_type else 'donor'}`."]
-    return []

@@ -1,6 +1,7 @@
 """`unbraid predict`."""
 
 from pathlib import Path
+from typing import Any
 
 import unbraid as ub
 from unbraid.cli._bulk_results import print_proportions
@@ -25,6 +26,8 @@ def predict(
     cell_type: str | None = None,
     condition: str | None = None,
     control: str | None = None,
+    target: str | None = None,
+    new_donors: Flag = False,
     accelerator: Accelerator = "auto",
     overwrite: Flag = False,
 ) -> None:
@@ -58,18 +61,23 @@ def predict(
         For cells: a column that marks the cohort's own controls. The scores are calibrated to them.
     control
         For cells: the controls' value in that column.
+    target
+        For cells: the target that this column stands for, if the model has several.
+    new_donors
+        For cells: say that none of these donors trained the model. Without it, their labels get no verdict.
     accelerator
         Where to run. By default a GPU if one works.
     overwrite
         Replace the results of an earlier run. Other files are never replaced.
     """
     settings, scored, summary = recorded(locals()), None, None
-    for_cells = {"layer": layer, "donor": donor, "cell_type": cell_type, "condition": condition, "control": control}
+    for_cells: dict[str, Any] = {"layer": layer, "donor": donor, "cell_type": cell_type, "condition": condition}
+    for_cells |= {"control": control, "target": target, "new_donors": new_donors}
     from unbraid._runtime._output import output_folder
 
     with output_folder(out, "predict", overwrite=overwrite, inputs=paths(settings)) as folder:
         if ub.BuDDI.load_registry(model)["model_name"] == "BuDDI":
-            if any(value is not None for value in for_cells.values()):
+            if any(value not in (None, False) for value in for_cells.values()):
                 raise ub.InputError(f"{model} is a BuDDI model, and the options for cells do not apply to it.")
             data = ub.io.read_bulk(input, samples, unit=unit, strand=strand, decimal=decimal, backed=True)
             table = None if gene_table is None else ub.io.read_gene_table(gene_table)

@@ -236,7 +236,7 @@ def cell_type_signal(cell_types: pd.DataFrame, target: str | None = None, *, ax:
     ax.axvline(chance, color="black", linewidth=0.8)
     ax.set_yticks(y, rows["cell_type"])
     notes = [
-        "too few donors" if np.isnan(p) else f"p = {p:.2g}" + ", not linear" * (bend <= _Q)
+        "no verdict" if np.isnan(p) else f"p = {p:.2g}" + ", not linear" * (bend <= _Q)
         for p, bend in zip(rows["p_value"], rows["bend_p_value"], strict=True)
     ]
     side = ax.secondary_yaxis("right")

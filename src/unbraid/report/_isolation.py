@@ -14,13 +14,17 @@ from anndata import AnnData
 from unbraid import pl, tl
 from unbraid._runtime._checks import InputError
 from unbraid.pp._identifiers import gene_symbols
+from unbraid.report._below_labels import below_labels, count_calls
 from unbraid.report._cell_sums import summed_values
 from unbraid.report._page import Q, as_image, require_free, write_page
 
 if TYPE_CHECKING:
-    from unbraid.strastive import Covariate, Evaluation, StrastiveVI
+    from unbraid.strastive import Covariate, Evaluation, States, StrastiveQuery, StrastiveVI, Subtypes
 
-_MAX_DRAWN_CELLS, _MAX_DRAWN_CONTRASTS = 10_000, 4
+_MAX_DRAWN_CELLS = 10_000
+_MAX_DRAWN_CONTRASTS = 4
+_MAX_VOLCANOES = 12
+_MAX_ATTRIBUTIONS = 2
 _CHANCE = {"r": 0.0, "auc": 0.5}
 _RIVAL_FRACTION = 0.5
 """Depth is named as a rival if it gets this fraction of the way from chance to the model's score."""
@@ -33,6 +37,8 @@ def isolation(
     title: str | None = None,
     evaluation: Evaluation | None = None,
     genes: pd.DataFrame | None = None,
+    states: States | None = None,
+    subtypes: Subtypes | None = None,
     modules: pd.DataFrame | None = None,
     pathways: pd.DataFrame | None = None,
     dropped: pd.DataFrame | None = None,
@@ -49,8 +55,9 @@ def isolation(
         The HTML file to write.
     title
         The name of the study. By default the data's `uns["title"]`, if there is one.
-    evaluation, genes
-        The results of the model's `evaluate` and `rank_genes`, to save computing them again.
+    evaluation, genes, states, subtypes
+        The results of the model's `evaluate`, `rank_genes`, `find_states` and `find_subtypes`, to save computing them
+        again.
     modules
         The result of :func:`unbraid.tl.gene_modules`. By default it is computed if there is a signal.
     pathways
@@ -81,8 +88,7 @@ def isolation(
     if dropped is None:
         absent = cells.var_names.difference(model.genes, sort=False)
         dropped = pd.DataFrame({"gene": absent, "reason": "not among the genes given at setup"})
-    in_folds = any(result["held_out"] == "every donor, in folds" for result in evaluation.targets.values())
-    donors = model.predict_donors(out_of_fold=in_folds)
+    donors = model.predict_donors(out_of_fold=evaluation.n_folds)
     targets = [covariate for covariate in model.module.covariates if covariate.space == "target"]
     surest = genes.assign(per_type=genes["cell_type"] != "all").sort_values(["per_type", "q"], kind="stable")
     split = cells.obs.groupby("split", observed=True)[roles["donor_key"]].agg(cells="size", donors="nunique")
@@ -94,10 +100,11 @@ def isolation(
         roles=roles,
         notes=cells.uns["notes"],
         n_cells=cells.n_obs,
-        n_donors=cells.obs[roles["donor_key"]].nunique(),
+        n_donors=donors["donor"].nunique(),
         n_genes=len(model.genes),
         n_proteins=sum(model.module.normaliser.block_sizes[1:]),
-        n_folds=donors["fold"].nunique() if in_folds else 0,
+        n_folds=evaluation.n_folds,
+        below=below_labels(model, genes, states, subtypes),
         covariates=[
             (c, 0 if c.kind == "graph" else int(c.read(cells.obs[c.name]).isna().sum()))
             for c in model.module.covariates
@@ -110,7 +117,9 @@ def isolation(
         confounders=model.confounders,
         dropped=dropped,
         donors=donors,
-        genes=surest.drop(columns=["per_type", "contribution", "p_value", "expression"]).dropna(axis=1, how="all"),
+        genes=surest.drop(columns=["per_type", "contribution", "p", "p_value", "effect", "expression"]).dropna(
+            axis=1, how="all"
+        ),
         scores=evaluation.scores.reset_index(),
         cell_types=_type_table(evaluation),
         unscored=evaluation.probes[evaluation.probes["note"] != ""].drop_duplicates("covariate"),
@@ -130,7 +139,7 @@ def isolation(
 
 
 def cohort(
-    model: StrastiveVI,
+    model: StrastiveQuery,
     path: str | PathLike[str],
     *,
     title: str | None = None,
@@ -265,31 +274,32 @@ def _verdict(target: Covariate, evaluation: Evaluation, donors: pd.DataFrame | N
 def _genes(
     target: Covariate, evaluation: Evaluation, genes: pd.DataFrame, pathways: pd.DataFrame | None
 ) -> dict[str, Any]:
-    """Choose the genes to name and draw: over all types or, if only a minority responds, in the best of those."""
-    result, types = evaluation.targets[target.name], evaluation.cell_types
-    types = types[types["target"] == target.name]
-    best = types[types["signal"]].sort_values(["p_value", "score"], ascending=[True, False])["cell_type"]
-    shown = list(best[:2]) if 0 < len(best) < len(types) / 2 else ["all"]
-    rows = genes[genes["cell_type"].isin(shown)].sort_values("p_value", kind="stable")
-    parts = {(str(contrast), str(name)): part for (contrast, name), part in rows.groupby(["contrast", "cell_type"])}
-    drawn, figures = list(parts)[:_MAX_DRAWN_CONTRASTS], {}
-    for contrast, name in drawn:
-        where = f"{contrast}, in {'all cell types together' if name == 'all' else name}"
-        if parts[contrast, name]["q"].notna().any():
-            image = as_image(pl.gene_volcano(genes, cell_type=name, contrast=contrast))
-            figures[f"Each gene's change with donors as replicates: {where}."] = image
-        if result["signal"] and parts[contrast, name]["attribution"].notna().any():
-            image = as_image(pl.attributions(genes, cell_type=name, contrast=contrast))
-            figures[f"The genes that the model uses most: {where}."] = image
+    """Count each cell type's calls, and draw the types that have most."""
+    calls = count_calls(genes)
+    called = calls[calls["called"] > 0].sort_values("called", ascending=False, kind="stable")
+    by_type = called[called["cell_type"] != "all"]
+    drawn = by_type if len(by_type) else calls[calls["cell_type"] == "all"]
+    figures = {}
+    for contrast, name in drawn[["contrast", "cell_type"]].to_numpy()[:_MAX_VOLCANOES]:
+        image = as_image(pl.gene_volcano(genes, cell_type=name, contrast=contrast))
+        figures[f"Each gene's change with donors as replicates: {_where(contrast, name)}."] = image
+    result = evaluation.targets[target.name]
+    n_types = (evaluation.cell_types["target"] == target.name).sum()
+    shown = result["cell_types"] if 0 < len(result["cell_types"]) < n_types / 2 else ["all"]
+    used = genes[genes["cell_type"].isin(shown) & genes["attribution"].notna() & result["signal"]]
+    for contrast, name in used[["contrast", "cell_type"]].drop_duplicates().to_numpy()[:_MAX_ATTRIBUTIONS]:
+        image = as_image(pl.attributions(genes, cell_type=name, contrast=contrast))
+        figures[f"The genes that the model uses most: {_where(contrast, name)}."] = image
     own = pathways if pathways is None else pathways[pathways["target"] == target.name]
     for contrast, part in [] if own is None else list(own.groupby("contrast"))[:_MAX_DRAWN_CONTRASTS]:
         if (part["q"] < Q).any():
             figures[f"Gene sets in each cell type: {contrast}."] = as_image(pl.pathways(part))
-    changed = {
-        key: list(part.get("symbol", part["gene"])[part["q"] < Q]) if part["q"].notna().any() else None
-        for key, part in parts.items()
-    }
-    return {"changed": {} if target.kind == "graph" else changed, "gene_figures": figures}
+    contrasts = [] if target.kind == "graph" else list(genes["contrast"].unique())
+    return {"calls": calls, "contrasts": contrasts, "gene_figures": figures}
+
+
+def _where(contrast: str, cell_type: str) -> str:
+    return f"{contrast}, in {'all cell types together' if cell_type == 'all' else cell_type}"
 
 
 def _module_table(modules: pd.DataFrame, var: pd.DataFrame) -> pd.DataFrame:

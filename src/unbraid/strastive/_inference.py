@@ -1,6 +1,6 @@
 """Running a trained module on cells, a chunk at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,14 +101,24 @@ class Inference:
             yield torch.cat([block / block.sum(dim=1, keepdim=True) for block in blocks], dim=1).cpu().numpy()
 
     def decode_samples(
-        self, latents: Latents, nuisances: np.ndarray, columns: np.ndarray, n_samples: int
+        self,
+        latents: Latents,
+        nuisances: np.ndarray,
+        columns: np.ndarray,
+        n_samples: int,
+        change: Callable[[slice, np.ndarray], np.ndarray],
     ) -> Iterator[np.ndarray]:
-        """Yield the expected fractions of some features: at the posterior mean, or for each of several samples."""
+        """Yield the expected fractions of some features: at the posterior mean, or for each of several samples.
+
+        `change` takes the positions of some cells and all their fractions, and returns these as they are to be given.
+        """
         for _ in range(n_samples):
             drawn: Latents = (
                 {s: draw(latents[s], latents[f"{s}_variance"]) for s in SPACES} if n_samples > 1 else latents
             )
-            yield np.vstack([part[:, columns] for part in self.decode(drawn, nuisances)])
+            chunks = (slice(start, start + self.chunk_size) for start in range(0, len(nuisances), self.chunk_size))
+            parts = map(change, chunks, self.decode(drawn, nuisances))
+            yield np.vstack([part[:, columns] for part in parts])
 
     def library_sizes(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return cells x `columns`: each cell's total in that feature's modality."""

@@ -1,6 +1,6 @@
 """The networks of StrastiveVI: two encoders, a head per covariate, and one decoder."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from scvi.module.base import BaseModuleClass, LossOutput
@@ -106,6 +106,11 @@ class StrastiveModule(BaseModuleClass):
     def targets(self) -> list[Covariate]:
         """The targets that are not graphs."""
         return [c for c in self.covariates if c.space == "target" and c.kind != "graph"]
+
+    @property
+    def target_genes(self) -> GeneLayer:
+        """The target encoder's first layer."""
+        return cast(GeneLayer, self.get_submodule("encoders.target.0"))
 
     @staticmethod
     def _head(covariate: Covariate, n_latent: int, n_hidden: int) -> nn.Module:

@@ -129,6 +129,10 @@ class StrastivePlan(TrainingPlan):
             for parameter in group["params"]:
                 parameter.grad = None
 
+    def on_train_batch_end(self, *arguments: Any) -> None:
+        """Keep the target encoder blind to ambient RNA."""
+        self.module.target_genes.project()
+
     def on_train_epoch_start(self) -> None:
         """Keep the reference's batch statistics, and no dropout, while query batches are fitted."""
         if self.module.query_batches is not None:

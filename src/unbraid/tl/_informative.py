@@ -1,11 +1,14 @@
 """Choosing genes for StrastiveVI without looking at any label."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
 from unbraid._runtime._checks import InputError
+from unbraid._stats._counts import require_counts, rounded
 
 _CHUNK_SIZE = 2048
 
@@ -39,14 +42,11 @@ def informative_genes(adata: AnnData, n_genes: int = 2000, *, layer: str | None 
     if matrix is None:
         raise InputError(f"The cells have no {where}. Name the layer of raw counts with `layer` (`--layer`).")
     totals, log_likelihood = np.zeros(adata.n_vars), np.zeros(adata.n_vars)
-    for start in range(0, adata.n_obs, _CHUNK_SIZE):
-        counts = sparse.coo_matrix(matrix[start : start + _CHUNK_SIZE], dtype=float)
-        counts.eliminate_zeros()
-        if not np.isfinite(counts.data).all() or (counts.data < 0).any() or (counts.data % 1).any():
-            raise InputError(
-                f"{where} must hold raw counts, but looks normalised, logged or scaled. "
-                "Put the counts there, or name their layer with `layer` (`--layer`)."
-            )
+    bounds = np.linspace(0, adata.n_obs, -(-adata.n_obs // _CHUNK_SIZE) + 1).astype(int)
+    for start, stop in pairwise(bounds):
+        block = sparse.csr_matrix(matrix[start:stop], dtype=float, copy=True)
+        require_counts(block, where)
+        counts = rounded(block).tocoo()
         depth = np.bincount(counts.row, counts.data)
         totals += np.bincount(counts.col, counts.data, adata.n_vars)
         log_likelihood += np.bincount(counts.col, counts.data * np.log(counts.data / depth[counts.row]), adata.n_vars)

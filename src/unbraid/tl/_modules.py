@@ -11,6 +11,7 @@ from scipy import sparse
 
 from unbraid._runtime._backed import read_rows
 from unbraid._runtime._checks import InputError, examples
+from unbraid._stats._counts import require_counts, rounded
 
 
 class _WritableFrame(pd.DataFrame):
@@ -80,8 +81,8 @@ def gene_modules(
     rows, types = _chosen_cells(adata, cell_types, responding=is_target)
     rows = np.sort(np.random.default_rng(seed).permutation(rows)[:max_cells])
     counts = read_rows(adata.layers[layer] if layer else adata.X, rows)
-    if (counts.data < 0).any() or (counts.data % 1).any():
-        raise InputError("Hotspot needs raw counts. Name their layer with `layer`.")
+    require_counts(counts, f"`layers[{layer!r}]`" if layer else "`X`")
+    counts = rounded(counts)
     names = adata.var_names if genes is None else adata.var_names[adata.var_names.isin(genes)]
     counts = counts[:, adata.var_names.isin(names)]
     codes, space = pd.factorize(types[rows])[0] * is_target, np.asarray(adata.obsm[use_rep])[rows]
@@ -114,7 +115,8 @@ def _chosen_cells(adata: AnnData, names: Sequence[str] | None, *, responding: bo
     if names is None and responding:
         names = list(stored.get("responding", ()))
     chosen = np.isin(types, list(names or ()))
-    return np.flatnonzero(chosen | ~chosen.any()), types
+    kept = np.asarray(adata.obs["split"] != "left out") if "split" in adata.obs else True
+    return np.flatnonzero((chosen | ~chosen.any()) & kept), types
 
 
 def _residuals(

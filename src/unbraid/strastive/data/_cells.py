@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import sparse
 
 from unbraid._runtime._backed import read_rows
 from unbraid._runtime._checks import InputError, examples, require_column
+from unbraid._stats._counts import require_counts, rounded
 from unbraid.pp._identifiers import gene_identifiers
 from unbraid.pp._matching import align_genes
 from unbraid.strastive.data._covariates import as_text
@@ -149,6 +151,17 @@ class Cells(Labels):
             self._require_enough(listed)
         self.notes = self._notes(listed)
 
+    @property
+    def modalities(self) -> list[slice]:
+        """The columns of the genes and, if there are any, of the antibodies."""
+        blocks = [slice(0, self.n_genes), slice(self.n_genes, len(self.features))]
+        return blocks[: len(self._blocks)]
+
+    @cached_property
+    def with_every_gene(self) -> "Cells":
+        """The same cells, with the genes that the model leaves out too."""
+        return self if self.source.genes is None else Cells(self.data, replace(self.source, genes=None))
+
     def rows(self, indices: Rows) -> np.ndarray:
         """Return the positions that `indices` select: by default, all."""
         rows = np.arange(len(self))
@@ -163,11 +176,6 @@ class Cells(Labels):
             warnings.filterwarnings("ignore", ".*names are not unique")
             obs = obs[[key for key in obs if "_scvi_" not in str(key)]].copy()
             return AnnData(self._blocks["rna"].matrix, obs, self.rna.var.copy(), uns={"notes": notes})
-
-    def warn(self) -> None:
-        """Say which features were missing or repeated."""
-        for note in self.notes:
-            warnings.warn(note, stacklevel=1)
 
     def digests(self, present: np.ndarray) -> np.ndarray:
         """Return each cell's digest as it would be with only the `present` features."""
@@ -203,8 +211,7 @@ class Cells(Labels):
         parts = list(map(_align_columns, blocks, self._maps.values()))
         counts = parts[0] if len(parts) == 1 else sparse.hstack(parts, format="csr")
         counts.sum_duplicates()
-        counts.eliminate_zeros()
-        return counts
+        return rounded(counts)
 
     def _depth(self, counts: sparse.csr_matrix) -> np.ndarray:
         return counts @ (np.arange(counts.shape[1]) < self.n_genes).astype(float)
@@ -214,8 +221,7 @@ class Cells(Labels):
 
     def _summarise(self) -> tuple[pd.DataFrame, np.ndarray]:
         parts, salt, checksums = [], self._salt(), np.zeros(len(self.features), np.uint64)
-        for start in range(0, len(self), CHUNK_SIZE):
-            rows = np.arange(start, min(start + CHUNK_SIZE, len(self)))
+        for rows in np.array_split(np.arange(len(self)), -(-len(self) // CHUNK_SIZE)):
             counts = self._aligned([block.read_checked(rows) for block in self._blocks.values()])
             # The sum wraps round at 2^64. With fewer bits, cells of two large cohorts would match by chance.
             whole = counts.astype(np.uint64)
@@ -258,6 +264,8 @@ class Cells(Labels):
                     f"{len(missing)} of the model's {n} features are missing from {where}: {examples(missing)}. "
                     "They are held at their training mean, which pulls predictions towards the average."
                 )
+            if self._blocks[kind].has_decimals:
+                notes.append(f"{self._blocks[kind].where} has decimals, as after SoupX. They are rounded.")
             if repeats := mapping.nnz - np.count_nonzero(mapping.getnnz(axis=0)):
                 notes.append(f"{repeats} columns of {self._blocks[kind].where} repeat a gene, and are summed with it.")
         return notes
@@ -270,6 +278,7 @@ class _Block:
     matrix: Any
     var: pd.DataFrame
     where: str
+    has_decimals: bool = False
 
     def __post_init__(self) -> None:
         if self.matrix is None:
@@ -279,13 +288,7 @@ class _Block:
 
     def read_checked(self, rows: np.ndarray) -> sparse.csr_matrix:
         counts = read_rows(self.matrix, rows)
-        values = counts.data
-        wrong = values[~np.isfinite(values) | (values < 0) | (values != np.round(values))]
-        if len(wrong):
-            raise InputError(
-                f"{self.where} must hold raw counts, but has values such as {wrong[0]:.4g}: it looks normalised, "
-                "logged or scaled. Put the counts there, or name the layer of RNA counts with `layer` (`--layer`)."
-            )
+        self.has_decimals |= require_counts(counts, self.where)
         return counts
 
 

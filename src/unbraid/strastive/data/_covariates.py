@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from unbraid._runtime._checks import InputError, examples
+from unbraid._stats._labels import is_unknown
 
 Space = Literal["target", "background"]
 Role = Literal["target", "background", "nuisance"]
@@ -145,8 +146,14 @@ def _stated(column: pd.Series) -> pd.Series:
     return text.mask(text.isin([name for name in text.dropna().unique() if name.lower() in _NOT_AVAILABLE]))
 
 
+def _known(column: pd.Series) -> pd.Series:
+    """Return a quantity's labels, with NaN for those such as `unknown`."""
+    text = as_text(column)
+    return text.mask(text.isin([name for name in text.dropna().unique() if is_unknown(name)]))
+
+
 def _as_numbers(column: pd.Series, name: str) -> pd.Series:
-    text = None if pd.api.types.is_numeric_dtype(column) else _stated(column)
+    text = None if pd.api.types.is_numeric_dtype(column) else _known(column)
     if text is None:
         numbers = column.astype(float)
     elif (parsed := _parse(text.dropna().unique())) is not None:
@@ -179,7 +186,7 @@ def is_quantity(column: pd.Series, name: str, role: Role) -> bool:
         return False
     if pd.api.types.is_numeric_dtype(column):
         return True
-    levels = pd.Series(_stated(column).dropna().unique(), dtype=str)
+    levels = pd.Series(_known(column).dropna().unique(), dtype=str)
     if _AGE.search(name) and levels.str.contains(r"\d").any():
         return True
     if role != "target" and levels.str.fullmatch(r"\d+").all():

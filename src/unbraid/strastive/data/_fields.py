@@ -16,6 +16,7 @@ from scvi.data.fields import BaseAnnDataField, LayerField, MuDataLayerField
 from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.strastive.data._cells import Data, Labels, Source
 from unbraid.strastive.data._covariates import Covariate, Role, describe, is_quantity
+from unbraid.strastive.data._leftovers import find_leftovers
 
 NO_BATCH = "all"
 
@@ -69,6 +70,8 @@ class CovariateField(BaseAnnDataField):
         """Decide what the column holds, and store it as numbers."""
         labels, roles, name = Labels(adata, self.source), self.roles, self.key or REGISTRY_KEYS.BATCH_KEY
         column = self._column(labels)
+        kept = find_leftovers(labels.obs(), roles)[0]
+        column = column if kept.all() or self.registry_key == REGISTRY_KEYS.BATCH_KEY else column[kept]
         literal = name in roles.categorical_keys or self.registry_key == REGISTRY_KEYS.BATCH_KEY
         classes = (*roles.controls, *roles.categorical_covariate_keys, roles.cell_type_key or "cell_type")
         continuous = name in roles.continuous_covariate_keys or (
@@ -89,7 +92,10 @@ class CovariateField(BaseAnnDataField):
     def transfer_field(self, state_registry: dict[str, Any], adata_target: Data, **kwargs: Any) -> dict[str, Any]:
         """Store the column of other data as it was read in the first. Classes that are new become blank."""
         labels, covariate = Labels(adata_target, self.source), Covariate(**state_registry["covariate"])
-        values = covariate.read(self._column(labels)).to_numpy()
+        column = self._column(labels)
+        if covariate.kind == "continuous":
+            column = column.where(find_leftovers(labels.obs(), self.roles, allow_all=True)[0])
+        values = covariate.read(column).to_numpy()
         if covariate.levels:
             codes = pd.Index(covariate.levels).get_indexer(values)
             values = np.where(codes < 0, np.nan, codes)
@@ -122,6 +128,11 @@ def read_setup(arguments: Mapping[str, Any]) -> tuple[Source, Roles]:
     }
     values["genes"] = None if values["genes"] is None else list(map(str, values["genes"]))
     values["controls"] = {key: str(level) for key, level in (values["controls"] or {}).items()}
+    if labels_key := values.pop("labels_key", None):
+        if values["cell_type_key"] not in (None, labels_key):
+            raise InputError("`labels_key` is another name for the cell types. Give it or `cell_type_key`, not both.")
+        values["cell_type_key"] = labels_key
+        values["background_keys"] = list(dict.fromkeys([labels_key, *values["background_keys"]]))
     source = Source(**{name: values.pop(name, None) for name in asdict(Source())})
     return source, Roles(**values)
 
@@ -144,7 +155,7 @@ def register(data: Data, setup: dict[str, Any]) -> AnnDataManager:
         if role == "nuisance" or key in labels.obs() or labels.graph(str(key)) is None:
             fields.append(CovariateField(registry_key, key, role, source, roles))
     read = asdict(source) | asdict(roles)
-    setup = setup | {"setup_args": {key: read[key] for key in setup["setup_args"]}}
+    setup = setup | {"setup_args": {key: read[key] for key in setup["setup_args"] if key in read}}
     checks = AnnDataManagerValidationCheck(check_fully_paired_mudata=False)
     manager = AnnDataManager(fields=fields, setup_method_args=setup, validation_checks=checks)
     manager.register_fields(data)

@@ -1,7 +1,7 @@
 """Minibatches of sparse counts, drawn so that donors count alike and the target is independent of the rest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from unbraid._runtime._ranks import own_share, shared_rng
 from unbraid.strastive._module import Batch
-from unbraid.strastive.data._cells import Cells
+from unbraid.strastive.data._cells import CHUNK_SIZE, Cells
 from unbraid.strastive.data._covariates import Covariate
 from unbraid.strastive.data._study import Study, group_codes
 from unbraid.strastive.kernels._sparse import SparseRows
@@ -82,6 +82,8 @@ class Examples:
         Cells of one code are drawn several at a time.
     thin
         Whether the target encoder reads some cells at a lower depth.
+    own_share
+        Given rows and their counts, returns the part of each stored count that is not ambient RNA.
     """
 
     cells: Cells
@@ -91,6 +93,21 @@ class Examples:
     graphs: dict[int, sparse.csr_matrix] = field(default_factory=dict)
     bags: np.ndarray | None = None
     thin: bool = False
+    own_share: Callable[[np.ndarray, sparse.csr_matrix], np.ndarray] | None = None
+
+    def counts(self, rows: np.ndarray) -> sparse.csr_matrix:
+        """Read the counts of some of the data's rows. Ambient RNA is taken out, and the rest rounded at random."""
+        counts = self.cells.counts(rows)
+        if self.own_share is None:
+            return counts
+        rng = np.random.default_rng(rows[:8])
+        for start in range(0, len(rows), CHUNK_SIZE):
+            chunk = slice(start, start + CHUNK_SIZE)
+            part = counts[chunk]
+            own = part.data * self.own_share(rows[chunk], part)
+            counts.data[counts.indptr[start] :][: part.nnz] = np.floor(own + rng.random(part.nnz))
+        counts.eliminate_zeros()
+        return counts
 
     @classmethod
     def of(cls, study: Study, rows: np.ndarray, *, plain: bool = False) -> "Examples":
@@ -163,9 +180,9 @@ class Batches:
         """Return counts that hold the cells at `positions`, and the row of each. A single pool is read only once."""
         if self.n_pools > 1:
             unique, rows = np.unique(positions, return_inverse=True)
-            return self.examples.cells.counts(self.rows[unique]), rows
+            return self.examples.counts(self.rows[unique]), rows
         if self.kept is None:
-            self.kept = self.examples.cells.counts(self.rows)
+            self.kept = self.examples.counts(self.rows)
         return self.kept, positions
 
     def _pool(self, positions: np.ndarray, cuts: np.ndarray, rng: np.random.Generator) -> Iterator[Batch]:

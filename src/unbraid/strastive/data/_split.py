@@ -11,6 +11,7 @@ from unbraid.strastive.data._strata import deal_folds, draw_evenly, order_by_tar
 from unbraid.strastive.data._study import Study
 
 PARTS = ("train", "validation", "test")
+LEFT_OUT = "left out"
 MIN_DONORS = 4
 MIN_TRAINING_CELLS = 16
 TEST_FRACTION = 0.25
@@ -26,23 +27,23 @@ def split_cells(study: Study, rng: np.random.Generator) -> np.ndarray:
             raise InputError(f"The split column may hold only {examples(PARTS)}, not {examples(sorted(stray))}.")
     else:
         split = _hold_out_donors(study, rng)
+    split = np.where(study.kept, split, LEFT_OUT)
     require_trainable(study, split == "train")
     return split
 
 
 def donor_folds(study: Study, n_folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Give each cell its donor's fold."""
+    """Give each cell its donor's fold, or -1 if it is left out."""
     targets = _donor_targets(study)
     if not 2 <= n_folds <= len(targets):
         raise InputError(f"The number of folds must be from 2 to the number of donors ({len(targets)}), not {n_folds}.")
-    draws = (
-        study.donor.map(deal_folds(order_by_target(targets, rng), n_folds, rng)).to_numpy() for _ in range(_N_DRAWS)
-    )
-    for folds in draws:
+    for _ in range(_N_DRAWS):
+        dealt = study.donor.map(deal_folds(order_by_target(targets, rng), n_folds, rng))
+        folds = dealt.where(study.kept, -1).to_numpy(int)
         if not any(_lacking(study, folds != fold) for fold in range(n_folds)):
             break
     for fold in range(n_folds):
-        require_trainable(study, folds != fold)
+        require_trainable(study, study.kept & (folds != fold))
     return folds
 
 
@@ -101,7 +102,7 @@ def _donor_targets(study: Study) -> pd.DataFrame:
     """Each donor's mean of each target's design."""
     designs = [study.design(target) for target in study.labelled("target")]
     table = pd.DataFrame(np.hstack([np.empty((len(study.donor), 0)), *designs]))
-    return table.groupby(study.donor.to_numpy()).mean().round(5)
+    return table[study.kept].groupby(study.donor.to_numpy()[study.kept]).mean().round(5)
 
 
 def _lacking(study: Study, rows: np.ndarray) -> list[str]:

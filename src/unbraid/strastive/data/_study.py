@@ -11,8 +11,9 @@ from scvi.data import AnnDataManager
 
 from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.strastive.data._cells import Cells
-from unbraid.strastive.data._covariates import Covariate, Role, as_text, spelling_key
+from unbraid.strastive.data._covariates import Covariate, Role, as_text, spelling_key, varies_by_cell
 from unbraid.strastive.data._fields import covariate_keys, read_setup
+from unbraid.strastive.data._leftovers import find_leftovers
 
 ALL = "all"
 """The name, in results, of all cell types together."""
@@ -35,6 +36,9 @@ class Study:
         For each covariate that is not a graph, by its role and name: floats or text, NaN where unknown.
     graphs
         The edges of each covariate that is one.
+    kept
+        False for cells that have no cell type or come from no one person. They are in no part of the split, and all
+        their targets are blank, which keeps them out of every test.
     notes
         What had to be interpreted in the labels.
     """
@@ -48,7 +52,7 @@ class Study:
         self.covariates: list[Covariate] = []
         self.values: dict[tuple[Role, str], pd.Series] = {}
         self.graphs: dict[str, sparse.csr_matrix] = {}
-        self.notes: list[str] = []
+        self.kept, self.notes = find_leftovers(self.cells.obs(), self.roles)
         for registry_key, key, role in covariate_keys(self.roles):
             if registry_key in manager.data_registry:
                 self._add_column(manager, registry_key)
@@ -61,6 +65,8 @@ class Study:
     def _add_column(self, manager: AnnDataManager, registry_key: str) -> None:
         state = manager.registry["field_registries"][registry_key]["state_registry"]
         covariate, numbers = Covariate(**state["covariate"]), manager.get_from_registry(registry_key).ravel()
+        if covariate.space == "target":
+            numbers = np.where(self.kept, numbers, np.nan)
         if covariate.levels:
             numbers = np.array([*covariate.levels, None], dtype=object)[np.nan_to_num(numbers, nan=-1).astype(int)]
         self.covariates.append(covariate)
@@ -88,6 +94,15 @@ class Study:
     def nuisances(self) -> np.ndarray:
         """Cells x columns: the batch and the covariates that are adjusted for. A blank sits at the average."""
         return np.hstack([filled(self.design(covariate), covariate) for covariate in self.labelled("nuisance")])
+
+    def samples(self) -> np.ndarray:
+        """Give each sample a number: a donor's cells of one named sample, batch and value of each target."""
+        columns = [self.donor, self.column(self.labelled("nuisance")[0])]
+        columns += [self.cells.labels(self.roles.sample_key)] if self.roles.sample_key else []
+        for values in map(self.column, self.labelled("target")):
+            if values.dtype == object or not varies_by_cell(self.donor, values):
+                columns.append(values)
+        return group_codes(*columns)
 
     def batches(self, rows: np.ndarray) -> list[str]:
         """Return the batches that `rows` come from."""
@@ -144,7 +159,7 @@ class Study:
             if _SEX.fullmatch(str(key).rpartition(":")[2]):
                 text = as_text(column)
                 sex = text.map({name: _SEXES.get(spelling_key(name)) for name in text.dropna().unique()})
-                counts = sex.groupby(self.donor.to_numpy()).nunique()
+                counts = sex.where(self.kept).groupby(self.donor.to_numpy()).nunique()
                 if len(both := counts.index[counts > 1]):
                     raise InputError(
                         f"{len(both)} donors of {self.roles.donor_key!r} have two sexes in {key!r} ({examples(both)}), "

@@ -1,0 +1,1 @@
+"""Whether a trained module found a signal, and whether new donors resemble those who trained it."""

@@ -1,0 +1,1 @@
+"""What changes with a target: genes, cell states and patients, beside ambient RNA. Donors are the replicates."""

@@ -1,0 +1,143 @@
+"""The tables that users get: tests joined over targets, with each call's cause and each gene's symbol."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from unbraid._runtime._checks import InputError
+from unbraid._stats._effects import effect_table
+from unbraid._stats._permutation import ALPHA
+from unbraid._stats._regression import weighted_least_squares
+from unbraid.pp._identifiers import gene_symbols
+from unbraid.strastive._inference import Inference
+from unbraid.strastive._options import require_choice
+from unbraid.strastive.data._study import ALL, Study
+from unbraid.strastive.data._units import unit_labels, unit_means
+from unbraid.strastive.genes._abundance import abundance_effects
+from unbraid.strastive.genes._attribution import attribute
+from unbraid.strastive.genes._comparisons import Comparison, Contrast
+from unbraid.strastive.genes._gene_tests import KEYS, gene_effects, no_effects
+from unbraid.strastive.genes._states import Landscape, States
+from unbraid.strastive.genes._sums import CleanCounts
+
+
+def expression_table(study: Study, asked: list[Comparison], between: Sequence[str] | None = None) -> pd.DataFrame:
+    """Test every gene of the data."""
+    counts = CleanCounts.of(study, every_gene=True)
+    if between is not None:
+        if isinstance(between, str) or len(set(between)) != 2 or len(between) != 2:
+            raise InputError(f"`between` takes two different cell types, not {between!r}.")
+        for name in between:
+            require_choice("Each of between", name, sorted(set(study.cell_type[study.kept])))
+    tables = {each.target: _with_causes(study, counts, each, between) for each in asked}
+    return with_symbols(_joined(tables), counts.cells.features)
+
+
+def _with_causes(
+    study: Study, counts: CleanCounts, comparison: Comparison, between: Sequence[str] | None = None
+) -> pd.DataFrame:
+    """Test the genes, and put a call down to `states` if the shift between them accounts for it.
+
+    It does if it gives more than half of the change. States are told apart imperfectly, so their part is
+    underestimated: more than a quarter will do, if the rest would not be called.
+    """
+    table = gene_effects(counts, comparison, by_type=study.cell_type_key is not None, between=between)
+    table.insert(len(table.columns) - 1, "log2fc_states", np.nan)
+    called = table["q"] < ALPHA
+    if between is not None or not called.any():
+        return table
+    landscape = Landscape.of(counts if counts.cells is study.cells else CleanCounts.of(study), comparison)
+    for contrast in comparison.contrasts:
+        rows = called & (table["contrast"] == contrast.name)
+        if rows.any():
+            table.loc[rows, "log2fc_states"] = landscape.expected_changes(contrast, table[rows], counts)
+    part = table["log2fc_states"] / table["log2fc"]
+    z = stats.norm.isf(table["p"].clip(lower=1e-300) / 2)
+    rest_is_called = z * (1 - part) >= z[called].min()
+    table.loc[(part > 0.5) | ((part > 0.25) & ~rest_is_called), "cause"] = "states"
+    return table
+
+
+def abundance_table(study: Study, asked: list[Comparison]) -> pd.DataFrame:
+    """Test every cell type's proportion."""
+    return _joined({each.target: abundance_effects(study.cell_type.to_numpy(), each) for each in asked})
+
+
+def states_result(study: Study, comparison: Comparison) -> States:
+    """Test the states within each type. Several classes are taken together, against the control."""
+    contrast, *others = comparison.contrasts
+    if others:
+        tested = np.fmax.reduce([each.tested for each in comparison.contrasts])
+        contrast = replace(contrast, name=f"the other classes vs {contrast.name.rpartition(' vs ')[2]}", tested=tested)
+    states = Landscape.of(CleanCounts.of(study), comparison).states(contrast)
+    return replace(states, genes=with_symbols(states.genes, study.cells.features))
+
+
+def ambient_tables(study: Study, asked: list[Comparison]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return each sample's ambient share, and a test of whether its log follows each contrast."""
+    counts = CleanCounts.of(study)
+    samples = pd.factorize(np.where(study.kept, counts.samples, np.nan), sort=True)[0]
+    shares = counts.ambient.shares[counts.samples]
+    columns = {"donor": study.donor} | {target.name: study.column(target) for target in study.labelled("target")}
+    if study.roles.sample_key:
+        columns["sample"] = study.cells.labels(study.roles.sample_key)
+    if study.roles.batch_key:
+        columns[study.roles.batch_key] = study.cells.labels(study.roles.batch_key)
+    table = pd.DataFrame({name: unit_labels(column, samples) for name, column in columns.items()})
+    table["n_cells"] = np.bincount(samples[samples >= 0])
+    table["ambient"] = unit_labels(shares, samples) if shares.any() else np.nan
+    rows = [
+        {"target": each.target, "contrast": contrast.name} | _test_shares(shares, each.units, contrast)
+        for each in asked
+        for contrast in each.contrasts
+    ]
+    return table, pd.DataFrame(rows, columns=["target", "contrast", "log2fc", "lower", "upper", "p"])
+
+
+def _test_shares(shares: np.ndarray, units: np.ndarray, contrast: Contrast) -> dict[str, float]:
+    chosen = contrast.replicates(np.bincount(units[units >= 0]))
+    if chosen is None or not shares.any():
+        return {}
+    # A tenth of the mean is added, so that noise in a share near zero is no large fold change.
+    means = unit_means(shares[:, None], units)[chosen.rows].T
+    logs = np.log(means + means.mean() / 10)
+    fit = weighted_least_squares(logs, np.ones_like(logs), chosen.design, chosen.groups)
+    error = np.sqrt(np.square(logs - fit.fitted).sum() / chosen.df * fit.covariance[:, 0, 0])
+    return {str(key): value for key, value in effect_table(fit.coefficients[:, 0], error, chosen.df).iloc[0].items()}
+
+
+def ranked_genes(inference: Inference, study: Study, bending: list[str], *, max_cells: int, seed: int) -> pd.DataFrame:
+    """Join each target's attributions and tests, largest attributions first. `bending` names the non-linear targets."""
+    counts = CleanCounts.of(study, every_gene=True) if study.labelled("target") else None
+    features = study.cells.with_every_gene.features
+    tables = {}
+    for target in (covariate for covariate in study.covariates if covariate.space == "target"):
+        bends = target.name in bending
+        table = attribute(inference, study, target, bends=bends, max_cells=max_cells, seed=seed)
+        if counts is None or target.kind == "graph":
+            table = table.merge(no_effects(), how="outer", on=KEYS)
+        else:
+            every_gene = pd.MultiIndex.from_product([list(target.contrasts()), [ALL], features.index], names=KEYS)
+            table = table.merge(every_gene.to_frame(index=False), how="outer", on=KEYS)
+            table = table.merge(_with_causes(study, counts, Comparison.of(study, target)), how="outer", on=KEYS)
+        order = table.assign(per_type=table["cell_type"] != ALL, size=-table["attribution"].abs())
+        tables[target.name] = table.loc[order.sort_values(["contrast", "per_type", "cell_type", "size", "p"]).index]
+    return with_symbols(_joined(tables), features)
+
+
+def _joined(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """Stack the tables under `target`, and repeat `log2fc` and `p` as `effect` and `p_value`."""
+    table = pd.concat(tables, names=["target"]).reset_index(level=0).reset_index(drop=True)
+    return table.assign(effect=table["log2fc"], p_value=table["p"])
+
+
+def with_symbols(table: pd.DataFrame, features: pd.DataFrame) -> pd.DataFrame:
+    """Put `symbol` after `gene`, if genes are named by something else."""
+    genes = features[features["modality"] == "rna"].drop(columns="modality")
+    symbols = pd.Series(gene_symbols(genes), genes.index)
+    if (symbols != genes.index).any():
+        table.insert(list(table).index("gene") + 1, "symbol", table["gene"].map(symbols).fillna(table["gene"]))
+    return table
