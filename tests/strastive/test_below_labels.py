@@ -118,7 +118,8 @@ def test_clusters_named_by_digits_are_classes(plain, build, kind):
 
 
 def test_subtypes_of_patients_come_with_their_genes_and_programme(plain, plant, build):
-    kind = (plain.obs["donor"].cat.codes % 4).map({0: "control", 1: "a", 2: "control", 3: "b"})
+    kind = pd.Series(np.where(plain.obs["donor"].cat.codes < 12, "a", "b"), plain.obs_names)
+    kind = kind.where(plain.obs["y"] == "case", "control")
     plant(plain, kind == "a", range(100, 110), 4)
     plant(plain, kind == "b", range(110, 120), 4)
     plain.obs["strain"] = kind
@@ -133,7 +134,7 @@ def test_subtypes_of_patients_come_with_their_genes_and_programme(plain, plant, 
     first = subtypes.programmes.query("programme == 1")[:30]
     assert first["gene"].isin(plain.var_names[100:]).all()
     assert first["cell_type"].nunique() > 1
-    assert subtypes.distances.loc["donor_0_01", "donor_0_05"] < subtypes.distances.loc["donor_0_01", "donor_0_03"]
+    assert subtypes.distances.loc["donor_0_01", "donor_0_05"] < subtypes.distances.loc["donor_0_01", "donor_0_13"]
 
 
 def test_patients_along_an_axis_get_scores_and_no_subtypes(plain, build):

@@ -8,6 +8,7 @@ from unbraid.strastive._module import StrastiveModule
 from unbraid.strastive.data._study import Study
 
 MAX_STRETCH = 2.0
+_CALIBRATED = 1e-6
 
 
 @torch.no_grad()
@@ -24,7 +25,8 @@ def calibrate_heads(module: StrastiveModule, study: Study, rows: np.ndarray, lat
             keys = [study.donor.to_numpy()[rows], study.design(covariate)[rows, 0]]
             means = pd.Series(predicted, dtype=float).groupby(keys).mean()
             x, y = means.to_numpy(), means.index.get_level_values(1).to_numpy(float)
-            if len(x) > 1 and x.std() > 0:
+            # The weights of a checkpoint come calibrated, and must not be stretched a second time.
+            if len(x) > 1 and x.std() > 0 and abs(x.mean() - y.mean()) > _CALIBRATED:
                 stretch = float(np.clip(np.cov(x, y)[0, 1] / x.var(ddof=1), 1, MAX_STRETCH))
                 weight, bias = head.parameters()
                 weight[0].mul_(stretch)

@@ -25,21 +25,31 @@ _TINY = 1e-20
 class Ambient:
     """Each sample's ambient RNA, and what each cell type makes itself.
 
-    The share of gene g in the reads of type t in sample s is modelled as own[t, g] + leaked[s, g].
+    The share of gene g in the reads of type t in sample s is modelled as
+
+        own[t, g] + shares[s] · soup[g] + foreignness[t, g] · departures[s, g] - floor[t, g]
 
     Attributes
     ----------
     own
-        Types x genes. What leaks into every sample alike cannot be told from it, harms no comparison, and is included.
-    leaked
-        Samples x genes: the ambient RNA beyond that.
-    shares
-        The ambient share of each sample's reads, with the part that all have.
+        What the type makes, and what leaks into every sample alike. That cannot be told apart, and harms no comparison.
+    shares, soup
+        The ambient share of each sample's reads, and its mean profile.
+    departures
+        How a sample's leaked reads differ from that profile, as its own cells do.
+    foreignness
+        1 - the type's level over the soup's, or 0. Where a type makes as much of a gene as the soup holds, leaked reads
+        only replace its own.
+    floor
+        The least that leaks into any sample.
     """
 
     own: np.ndarray
-    leaked: np.ndarray
     shares: np.ndarray
+    soup: np.ndarray
+    departures: np.ndarray
+    foreignness: np.ndarray
+    floor: np.ndarray
 
     @classmethod
     def estimate(cls, sums: np.ndarray) -> Self:
@@ -54,16 +64,30 @@ class Ambient:
         foreign &= reads.any(axis=1)[:, None]
         abundance = reads.sum(axis=1) @ (profiles * ~foreign) * foreign.any(axis=0)
         markers = np.argsort(-abundance, kind="stable")[: min(_MAX_MARKERS, np.count_nonzero(abundance))]
-        if len(markers) < _MIN_MARKERS:
-            return cls(profiles.astype(np.float32), np.zeros(sums.shape[1:], np.float32), np.zeros(sums.shape[1]))
-        levels, local, pooled = _fit_leak(sums[:, :, markers], reads, foreign[:, markers])
-        soup = np.einsum("t,tsg->sg", local, sums) / reads.sum(axis=0).clip(min=1)[:, None]
-        soup += (pooled * reads.sum(axis=1) / reads.sum()) @ profiles
-        leaked = levels[:, None] * soup
-        leaked /= leaked.sum(axis=1, keepdims=True).clip(min=1)
-        excess = (leaked - leaked[reads.any(axis=0)].min(axis=0)).clip(min=0)
-        own = profiles - reads @ excess / reads.sum(axis=1, keepdims=True).clip(min=1)
-        return cls(own.clip(min=0).astype(np.float32), excess.astype(np.float32), leaked.sum(axis=1))
+        leaked = np.zeros(sums.shape[1:])
+        if len(markers) >= _MIN_MARKERS:
+            levels, local, pooled = _fit_leak(sums[:, :, markers], reads, foreign[:, markers])
+            leaked += np.einsum("t,tsg->sg", local, sums) / reads.sum(axis=0).clip(min=1)[:, None]
+            leaked += (pooled * reads.sum(axis=1) / reads.sum()) @ profiles
+            leaked *= levels[:, None]
+            leaked /= leaked.sum(axis=1, keepdims=True).clip(min=1)
+        return cls._of(leaked, profiles, reads)
+
+    @classmethod
+    def _of(cls, leaked: np.ndarray, profiles: np.ndarray, reads: np.ndarray) -> Self:
+        """Take the `leaked` part of each sample's reads, samples x genes, out of the types' mean `profiles`."""
+        shares = leaked.sum(axis=1)
+        soup = leaked.sum(axis=0) / (shares.sum() + _TINY)
+        departures = leaked - np.outer(shares, soup)
+        foreignness = (1 - profiles / (soup + _TINY)).clip(min=0)
+        floor = np.zeros_like(profiles)
+        own = profiles.copy()
+        for t in np.flatnonzero(reads.any(axis=1)):
+            received = np.outer(shares, soup) + foreignness[t] * departures
+            floor[t] = received[reads[t] > 0].min(axis=0)
+            own[t] -= reads[t] @ received / reads[t].sum() - floor[t]
+        tables = own.clip(min=0), shares, soup, departures, foreignness, floor
+        return cls(*(table.astype(np.float32) for table in tables))
 
     def own_share(self, counts: sparse.csr_matrix, types: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Return, for each stored count of some cells, the chance that one of its reads is the cell's own.
@@ -73,8 +97,12 @@ class Ambient:
         per_row = np.diff(counts.indptr)
         n_genes = self.own.shape[1]
         genes = np.minimum(counts.indices, n_genes - 1)
-        own = self.own.take(np.repeat(types * n_genes, per_row) + genes)
-        leaked = self.leaked.take(np.repeat(samples * n_genes, per_row) + genes)
+        of_type = np.repeat(types * n_genes, per_row) + genes
+        of_sample = np.repeat(samples * n_genes, per_row) + genes
+        leaked = np.repeat(self.shares[samples], per_row) * self.soup.take(genes)
+        leaked += self.foreignness.take(of_type) * self.departures.take(of_sample)
+        leaked = (leaked - self.floor.take(of_type)).clip(min=0)
+        own = self.own.take(of_type)
         return np.where(counts.indices < n_genes, (own + _TINY) / (own + leaked + _TINY), 1)
 
 

@@ -63,7 +63,7 @@ def ambient_directions(inference: Inference, counts: CleanCounts, rows: np.ndarr
     """
     normaliser = inference.module.normaliser
     n_genes = counts.cells.n_genes
-    soup = counts.ambient.leaked[np.unique(counts.samples[rows])].sum(axis=0, dtype=float)
+    soup = counts.ambient.soup
     if not soup.any():
         return np.zeros((0, len(counts.cells.features)), np.float32)
     rows = capped(rows, counts.types, _CELLS_PER_TYPE, np.random.default_rng(0))
@@ -72,7 +72,7 @@ def ambient_directions(inference: Inference, counts: CleanCounts, rows: np.ndarr
         x = counts.cells.counts(rows[counts.types[rows] == code])[:, :n_genes].toarray()
         depth = x.sum(axis=1, keepdims=True)
         factor = float(normaliser.depth[0]) / depth
-        gained = depth * soup / soup.sum() * np.log1p(factor / (1 + x * factor))
+        gained = depth * soup * np.log1p(factor / (1 + x * factor))
         moves.append((gained - x * factor / (1 + x * factor)).mean(axis=0))
     scaled = np.pad(moves, [(0, 0), (0, len(normaliser.scale) - n_genes)]) / normaliser.scale.cpu().numpy()
     _, lengths, directions = np.linalg.svd(scaled, full_matrices=False)
