@@ -15,6 +15,7 @@ _ALPHA = 0.05
 _UNBALANCED = 0.06
 _FEWEST_LEFT = 3
 """With fewer, adjusting would remove any response with the column's effect, so the user must choose."""
+_MOST_LEVELS = 100
 _MOST_COUNTED = 5
 _MOST_VALUES = 1_500_000
 _ADJUST = "`--adjust {0}`, or as a covariate in Python"
@@ -85,7 +86,8 @@ def find_confounders(
 def _could_confound(column: pd.Series, design: Design) -> bool:
     """Pass over constants, identifiers, and what was recorded for one condition alone, such as the day of illness."""
     values = completed(column)
-    if values.nunique() < 2 or (values.dtype == object and values.nunique() > (design.units.max() + 1) / 2):
+    most_levels = min(_MOST_LEVELS, (design.units.max() + 1) / 2)
+    if values.nunique() < 2 or (values.dtype == object and values.nunique() > most_levels):
         return False
     conditions = np.unique(design.effects != 0, axis=0, return_inverse=True)[1].ravel()
     return role_of(column) == "measurement" or bool(column.notna().groupby(conditions).any().all())
