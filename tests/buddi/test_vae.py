@@ -52,6 +52,14 @@ def test_the_predictor_relies_less_on_genes_that_respond(dense, bulk):
     assert np.median(noise[responds]) > 1.5 * np.median(noise[~responds])
 
 
+def test_the_noise_of_a_huge_response_leaves_the_loss_finite(dense):
+    batches = DenseBatches(dense._study(), dense._decoder.decoded_genes, 16)
+    batches.read_genes[0] = 0  # The reference never measured it, so it is zero in the pseudobulks.
+    batches.noise_sd[:] = 1000
+    batch = batches.supervised(batches.known_rows) | {"sample_classifier": torch.nn.Linear(16, 16)}
+    assert dense.module(batch)[2].loss.isfinite()
+
+
 def test_it_ranks_all_expressed_genes_but_claims_no_error_rate(dense, bulk):
     assert dense.get_proportions()["T cells"].corr(bulk.obsm["true_proportions"]["T cells"]) > 0.8
     own = dense.differential_expression().query("cell_type == 'Monocytes'").set_index("gene")

@@ -48,7 +48,9 @@ class DenseBatches(LightningDataModule):
         """Return the same with the proportions, and with what the predictor reads."""
         batch = self.unsupervised(rows)
         batch["proportions"] = nn.functional.normalize(tensor(self.study.proportions[rows]), p=1)
-        batch["noisy"] = batch["X"] * (self.noise_sd * torch.randn_like(batch["X"])).exp() if noise else batch["X"]
+        batch["noisy"] = batch["X"]
+        if noise:  # Added in logs: a large factor could overflow, and then turn a zero into NaN.
+            batch["noisy"] = (batch["X"].log() + self.noise_sd * torch.randn_like(batch["X"])).exp()
         return batch
 
     def train_dataloader(self) -> "_Epoch":
