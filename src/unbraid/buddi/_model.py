@@ -24,7 +24,7 @@ from unbraid.buddi._decoder import Decoder, refuse_uncertainty
 from unbraid.buddi._formats import migrate
 from unbraid.buddi._results import Description, Findings
 from unbraid.buddi.data._design import Condition
-from unbraid.buddi.data._fields import check_combined, register
+from unbraid.buddi.data._fields import check_combined, register, without_absent_condition
 from unbraid.buddi.data._review import review_study, stored_design
 from unbraid.buddi.data._samples import Samples, align, own_samples
 from unbraid.buddi.data._study import Metadata, Study, read_study, tensor
@@ -133,7 +133,8 @@ class BuDDI(SafeSaving):
         adata
             The output of :func:`unbraid.pp.combine`.
         condition_key
-            The column of conditions. Without it the model gives proportions alone.
+            The column of conditions. Without it the model gives proportions alone. If only the reference's cells have
+            conditions, the samples are scored for their responses: see :doc:`/patients`.
         control
             The level that the reference stands for. Every other level is compared with it.
         subject_key
@@ -170,8 +171,9 @@ class BuDDI(SafeSaving):
             raise InputError(
                 "BuDDI needs bulk samples and a reference in one AnnData. Make it with `unbraid.pp.combine`."
             )
-        sheet, subjects = check_combined(adata, arguments["setup_args"])
-        review = review_study(adata, arguments["setup_args"], sheet, subjects)
+        setup = without_absent_condition(adata, arguments["setup_args"])
+        sheet, subjects = check_combined(adata, setup)
+        review = review_study(adata, setup, sheet, subjects)
         cls.register_manager(register(adata, arguments | {"setup_args": review.setup}, review.swapped))
 
     def _study(self) -> Study:

@@ -111,7 +111,8 @@ def deconvolve(
     gene_sets
         A GMT file or a table of gene sets, to test in each cell type's response.
     reference_condition
-        The reference has treated cells too, in a column named as the condition.
+        The reference has patients' cells too, in a column named as the condition. They inform the responses or, if the
+        bulk has no conditions, score its samples.
     unit
         The bulk's unit, if the file does not tell.
     reference_unit
@@ -163,7 +164,8 @@ def deconvolve(
         data = ub.io.read_bulk(bulk, samples, unit=unit, strand=strand, decimal=decimal)
         if gene_table is not None:
             data = ub.pp.rename_genes(data, ub.io.read_gene_table(gene_table))
-        if samples is None and data.obs.columns.empty and (condition or subject or adjust or outcome):
+        named = condition and not reference_condition
+        if samples is None and data.obs.columns.empty and (named or subject or adjust or outcome):
             raise ub.InputError(
                 "`--condition`, `--subject`, `--adjust` and `--outcome` name columns of a sheet. Give `--samples`."
             )

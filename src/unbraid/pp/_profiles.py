@@ -1,11 +1,13 @@
 """Each cell type's expression profile in one reference or several, with its uncertainty."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from unbraid.pp import _keys
 
@@ -32,9 +34,16 @@ class Profiles:
 
 
 def reference_profiles(
-    adata: AnnData, condition: str | None = None, *, by: Literal["cell_type", "cell_state"] = "cell_type"
+    adata: AnnData,
+    condition: str | None = None,
+    *,
+    by: Literal["cell_type", "cell_state"] = "cell_type",
+    responses: Mapping[str, np.ndarray] | None = None,
 ) -> Profiles:
     """Pool the donors and references that `combine` kept, for the cells of one condition or of all.
+
+    The cells of other conditions count too once their `responses` (log fold changes, as genes by the profiles'
+    columns) are taken out. Without those, they stand in only for the types and states that the condition lacks.
 
     Several references are put on the first one's scale: see `_fit_platforms`. One that leaves whole a type that
     another divides into states informs the platform terms, but is not a state of its own.
@@ -42,22 +51,25 @@ def reference_profiles(
     settings = adata.uns[_keys.SETTINGS]
     groups = settings["reference_groups"]
     groups = groups.astype(dict.fromkeys(["reference", "condition", "cell_type", "cell_state"], str))
-    wanted = np.ones(len(groups), bool) if condition is None else groups["condition"].isin([condition, ""]).to_numpy()
+    wanted = groups["condition"].isin([condition, "", *(responses or {})]) | (condition is None)
+    wanted |= ~wanted.groupby(groups[by]).transform("any")
     cell_types = [str(name) for name in settings["cell_types"]]
     names = types = cell_types
-    counts, depth, scatter = by_type = _sums(adata, groups["cell_type"].where(wanted), cell_types)
+    usable = pd.Series(True, groups.index)
     if by == "cell_state":
         divided = groups["cell_state"] != groups["cell_type"]
         here = divided.groupby([groups["reference"], groups["cell_type"]]).transform("any")
         usable = here | ~divided.groupby(groups["cell_type"]).transform("any")
         states = groups[usable].drop_duplicates("cell_state").sort_values(["cell_type", "cell_state"])
         names, types = states["cell_state"].tolist(), states["cell_type"].tolist()
-        counts, depth, scatter = _sums(adata, groups["cell_state"].where(wanted & usable), names)
+    reads = _without_responses(adata, groups["condition"], pd.Index(names).get_indexer(groups[by]), responses or {})
+    counts, depth, scatter = _sums(adata, *reads, groups[by].where(wanted & usable), names)
 
     noise = (scatter + _PRIOR_COUNT) / (counts + _PRIOR_COUNT) ** 2
     if len(counts) == 1:
         return Profiles(1e6 * _shrunk_rate(counts[0], depth[0]), noise[0], counts[0], names, types)
 
+    by_type = _sums(adata, *reads, groups["cell_type"].where(wanted), cell_types)
     platform, platform_variance, scale, spread = _fit_platforms(*by_type)
     depth = depth * platform * scale[..., pd.Index(cell_types).get_indexer(types)]
     weight = _weights(counts, depth, _overdispersion(counts, scatter), spread)
@@ -71,13 +83,30 @@ def reference_profiles(
     return Profiles(1e6 * rate / rate.sum(axis=0), sampling + disagreement + carried, counts.sum(axis=0), names, types)
 
 
-def _sums(adata: AnnData, labels: pd.Series, names: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _without_responses(
+    adata: AnnData, conditions: pd.Series, columns: np.ndarray, responses: Mapping[str, np.ndarray]
+) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+    """Return each group's reads and their variance within it, as if it had not responded by its column's changes."""
+    reads = adata.varm["reference_counts"].astype(float)
+    scatter = adata.varm["reference_scatter"]
+    for condition, change in responses.items():
+        flagged = (conditions == condition).to_numpy() & (columns >= 0)
+        factor = reads.tocoo(copy=True)
+        factor.data = np.exp(-change[factor.row, columns[factor.col]] * flagged[factor.col])
+        reads = reads.multiply(factor).tocsr()
+        scatter = scatter.multiply(factor.power(2)).tocsr()
+    return reads, scatter
+
+
+def _sums(
+    adata: AnnData, reads: sparse.csr_matrix, within: sparse.csr_matrix, labels: pd.Series, names: list[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the reads, the total that they are out of, and their variance, as references by genes by `names`.
 
     The total is zero where a reference lacks the column, or a gene that another one measured.
     """
     settings = adata.uns[_keys.SETTINGS]
-    groups, reads = settings["reference_groups"], adata.varm["reference_counts"].astype(float)
+    groups = settings["reference_groups"]
     n_cells, totals, squares = groups[["n_cells"]].to_numpy(), np.asarray(reads.sum(axis=0)).T, reads.power(2)
     measured = adata.varm["reference_measured"] | ~adata.var[["measured"]].to_numpy()
     member, found = labels.to_numpy()[:, None] == np.asarray(names, object), []
@@ -87,7 +116,7 @@ def _sums(adata: AnnData, labels: pd.Series, names: list[str]) -> tuple[np.ndarr
         rate = counts / np.maximum(depth, _TINY)
         between = squares @ (pool / n_cells) - 2 * rate * (reads @ (pool * totals / n_cells))
         between += rate**2 * (pool * totals**2 / n_cells).sum(axis=0)
-        scatter = adata.varm["reference_scatter"] @ (pool * (1 - 1 / n_cells)) + between
+        scatter = within @ (pool * (1 - 1 / n_cells)) + between
         found.append((counts, np.outer(genes, depth), np.maximum(scatter * rows / np.maximum(rows - 1, 1), counts)))
     counts, depth, scatter = np.stack(found, axis=1)
     return counts, depth, scatter

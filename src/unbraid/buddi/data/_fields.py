@@ -16,6 +16,7 @@ from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._units import check_expression
 
 SAMPLE, TECHNOLOGY, PROPORTIONS = "sample", "technology", "proportions"
+OWN_PREFIXES = "unbraid_", "_unbraid_", "_scvi_"
 _SINGLE = {"condition": "condition_key", "subject": "subject_key", "modifier": "interaction_key"}
 # Pseudobulks have no values in the sheet's columns, and scvi-tools refuses blanks. So filled copies are registered.
 _BLANK = ""
@@ -31,6 +32,25 @@ class _Proportions(fields.ObsmField):
 
     def _setup_column_names(self, adata: AnnData) -> list[str]:
         return list(adata.uns[_keys.SETTINGS]["cell_types"])
+
+
+def without_absent_condition(adata: AnnData, setup: dict[str, Any]) -> dict[str, Any]:
+    """Drop the condition's key if only the reference's cells differ in it. `control` then names their controls."""
+    key = setup["condition_key"]
+    if key not in adata.obs or setup["control"] is None or setup["trend"] or setup["contrasts"]:
+        return setup
+    is_bulk = adata.obs[_keys.KIND] == _keys.BULK
+    labels = as_labels(adata.obs[key])
+    if labels[is_bulk].nunique() > 1 or labels[~is_bulk].nunique() < 2:
+        return setup
+    sheet = adata.obs.loc[is_bulk, ~adata.obs.columns.astype(str).str.startswith(OWN_PREFIXES)]
+    if sheet.notna().any(axis=None):  # The conditions may be in a column of another name.
+        warnings.warn(
+            f"The sample sheet has no conditions to compare in a column {key!r}, so no groups are tested. Each sample "
+            "is scored for the responses of the reference's patients.",
+            stacklevel=3,
+        )
+    return setup | {"condition_key": None}
 
 
 def check_combined(adata: AnnData, setup: dict[str, Any]) -> tuple[pd.DataFrame, pd.Series]:

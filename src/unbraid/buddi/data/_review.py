@@ -10,6 +10,9 @@ from anndata import AnnData
 from scipy import sparse
 
 from unbraid._runtime._checks import InputError, examples
+from unbraid.buddi.data._design import MIN_SUBJECTS, Coding
+from unbraid.buddi.data._fields import OWN_PREFIXES
+from unbraid.buddi.data._patient_cells import cell_comparisons, cell_donors, has_replicates, reference_control
 from unbraid.buddi.data._study import read_comparison
 from unbraid.pp import _keys
 from unbraid.pp._confounders import find_confounders
@@ -18,7 +21,6 @@ from unbraid.pp._pseudobulk import as_labels
 from unbraid.pp._swaps import find_swaps
 
 _COVARIATES = "categorical_covariate_keys", "continuous_covariate_keys"
-_OWN_PREFIXES = "unbraid_", "_unbraid_", "_scvi_"
 
 
 @dataclass
@@ -37,7 +39,7 @@ def review_study(adata: AnnData, setup: dict[str, Any], sheet: pd.DataFrame, sub
     """
     settings = adata.uns[_keys.SETTINGS]
     _require_known(setup["ignore_keys"], adata)
-    read_comparison(sheet, setup, subjects)
+    coding, _, _ = read_comparison(sheet, setup, subjects)
     check_design(
         adata,
         setup["condition_key"],
@@ -57,6 +59,7 @@ def review_study(adata: AnnData, setup: dict[str, Any], sheet: pd.DataFrame, sub
                 _leave_out_swaps(review, values, sheet, subjects)
             _adjust(review, adata, values, without_swapped(sheet, setup, review.swapped), subjects)
         review.findings += reference_findings(adata, setup["control"], setup["ignore_keys"])
+    review.findings += _patient_findings(adata, setup, coding, subjects)
     for finding in review.findings:
         warnings.warn(finding, stacklevel=3)
     settings["design_findings"] = review.findings
@@ -91,8 +94,43 @@ def _require_known(keys: list[str], adata: AnnData) -> None:
         )
 
 
+def _patient_findings(adata: AnnData, setup: dict[str, Any], coding: Coding, subjects: pd.Series) -> list[str]:
+    """Say how the reference's patients are used, and refuse to score a cohort by cells that have no replicates."""
+    control = reference_control(adata, setup["control"] if coding.control is None else coding.control)
+    comparisons = cell_comparisons(adata, control, coding, [])
+    usable = {name: each for name, each in comparisons.items() if has_replicates(adata, each)}
+    needs = (
+        f"the cells of {MIN_SUBJECTS} patients and {MIN_SUBJECTS} controls or more in one reference, and their column "
+        "of donors (`--donor`, or `donor_key` of `pp.combine`)"
+    )
+    if coding.condition_key is None and setup["control"] is not None and not usable:
+        raise InputError(
+            "A control level needs the column that holds the condition. To score a cohort with "
+            f"no conditions, the reference must have {needs}."
+        )
+    findings = []
+    if unused := [name for name in comparisons if name not in usable]:
+        findings.append(
+            f"The reference's patients do not inform the response to {examples(unused)}: that needs {needs}."
+        )
+    if coding.condition_key is None:
+        return findings
+    for name, comparison in usable.items():
+        if coding.span is None and [level.casefold() for level in comparison.levels] != [name.casefold()]:
+            findings.append(
+                f"The reference has no cells of {name!r}, so that response is compared with the one in its cells of "
+                f"{examples(comparison.levels, 6)}."
+            )
+    if both := sorted({donor for each in usable.values() for donor in cell_donors(adata, each)} & set(subjects)):
+        findings.append(
+            f"{len(both)} of the reference's donors are subjects of the bulk too ({examples(both)}). Each counts once, "
+            "and replication is judged in the other subjects. If they are different people, give them different names."
+        )
+    return findings
+
+
 def _columns(sheet: pd.DataFrame) -> list[str]:
-    return [key for key in sheet if not str(key).startswith(_OWN_PREFIXES)]
+    return [key for key in sheet if not str(key).startswith(OWN_PREFIXES)]
 
 
 def _leave_out_swaps(review: Review, values: np.ndarray, sheet: pd.DataFrame, subjects: pd.Series) -> None:

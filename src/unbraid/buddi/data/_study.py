@@ -15,6 +15,7 @@ from unbraid._runtime._checks import InputError, examples
 from unbraid._stats._design import Design
 from unbraid.buddi.data._design import Coding, read_coding, read_design
 from unbraid.buddi.data._fields import PROPORTIONS, SAMPLE, TECHNOLOGY, read_labels, read_sheet
+from unbraid.buddi.data._patient_cells import CellResponse, cell_comparisons, read_patient_cells, reference_control
 from unbraid.pp import _keys
 from unbraid.pp._genes import find_markers, usable_genes
 from unbraid.pp._identifiers import gene_identifiers
@@ -102,6 +103,10 @@ class Study:
     markers: np.ndarray
     informative: np.ndarray
     """Flags the genes that are read well enough to inform priors and verdicts."""
+    cell_responses: dict[str, CellResponse]
+    """What the reference's patients show, by contrast or, if the bulk has no conditions, by their own condition."""
+    people: np.ndarray
+    """The subject of each compared sample, by name."""
 
     def counts(self, rows: np.ndarray, genes: np.ndarray | Tensor) -> Tensor:
         """Return `rows` by `genes`, both given as numbers."""
@@ -112,9 +117,8 @@ def read_comparison(
     sheet: pd.DataFrame, setup: dict[str, Any], subjects: pd.Series, *, with_condition: bool = True
 ) -> tuple[Coding, np.ndarray, Design]:
     """Return how the sheet's conditions are coded, which samples are compared, and their design."""
-    coding = read_coding(
-        sheet, setup["condition_key"], setup["control"], subjects, setup["trend"], setup["interaction_key"]
-    )
+    control = None if setup["condition_key"] is None else setup["control"]  # Alone, it names the reference's controls.
+    coding = read_coding(sheet, setup["condition_key"], control, subjects, setup["trend"], setup["interaction_key"])
     _contrasts(setup["contrasts"] or [], coding)
     modelled = coding if with_condition else Coding()
     compared = ~np.isnan(modelled.encode(sheet)).any(axis=1)
@@ -146,9 +150,8 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition
     }
 
     types, totals = [str(name) for name in settings["cell_types"]], expression.sum(axis=1, dtype=float)
-    profiles = reference_profiles(
-        adata, _reference_condition(settings["reference_groups"], coding, types), by="cell_state"
-    )
+    control = reference_control(adata, setup["control"] if coding.control is None else coding.control)
+    profiles = reference_profiles(adata, control, by="cell_state")
     scale = np.where(is_bulk & (settings["unit"] != "counts"), 1e6 / totals, 1).astype(np.float32)
     weights = np.isin(np.arange(len(totals)), compared) / len(compared)
     mean, cpm = np.stack([weights * scale, weights * 1e6 / totals]).astype(expression.dtype) @ expression
@@ -160,6 +163,12 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition
             f"{MIN_READS} reads a sample, which is too few for {len(profiles.names)} cell types or states. Check that "
             "both have all genes, or merge similar types."
         )
+    contrasts = [list(pair) for pair in _contrasts(setup["contrasts"] or [], coding)] if with_condition else []
+    comparisons = cell_comparisons(adata, control, coding, contrasts) if with_condition else {}
+    cells = read_patient_cells(adata, control, comparisons, pd.Series(profiles.types, profiles.names), informative)
+    if cells.by_state:
+        profiles = reference_profiles(adata, control, by="cell_state", responses=cells.by_state)
+        markers = find_markers(profiles, usable & (cpm > 1))
     selected = adata.var["selected"].to_numpy(copy=True)
     first = (adata.obs[_keys.REFERENCE] == settings["references"]["name"].iloc[0]).to_numpy()
     metadata = Metadata(
@@ -173,7 +182,7 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition
         unit=settings["unit"],
         depth=float(f"{np.median((totals * scale)[is_bulk]):.2g}"),
         coding=modelled,
-        contrasts=[list(pair) for pair in _contrasts(setup["contrasts"] or [], coding)] if with_condition else [],
+        contrasts=contrasts,
         technologies=technologies,
     )
     return Study(
@@ -192,6 +201,8 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition
         profiles,
         markers,
         informative,
+        cells.responses,
+        samples.to_numpy(object)[compared],
     )
 
 
@@ -199,20 +210,6 @@ def _proportions(known: pd.DataFrame | np.ndarray, types: list[str]) -> np.ndarr
     if isinstance(known, pd.DataFrame):
         known = known.set_axis(_keys.storable(known.columns), axis=1)[_keys.storable(types)]
     return np.asarray(known, np.float32)
-
-
-def _reference_condition(groups: pd.DataFrame, coding: Coding, types: list[str]) -> str | None:
-    """Choose the reference cells that stand for the controls."""
-    conditions = groups["condition"].astype(str)
-    if coding.control is None or (conditions == "").all():
-        return None
-    lacking = sorted(set(types) - set(groups["cell_type"][conditions == coding.control]))
-    if lacking:
-        raise InputError(
-            f"The reference has no cells of {examples(lacking)} in the control condition {coding.control!r}. "
-            f"Its conditions are {examples(sorted(set(conditions)), 20)}."
-        )
-    return coding.control
 
 
 def _contrasts(pairs: list[Any], coding: Coding) -> list[tuple[str, str]]:
