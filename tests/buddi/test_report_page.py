@@ -48,6 +48,7 @@ def large_study():
     bulk.uns["buddi"] = {
         "cell_types": [*TYPES, "unknown"],
         "shares_of": "cells",
+        "design": {"swapped": []},
         "responses": responses,
         "regulation": changes(rng, is_call.any(axis=0), gene=genes).assign(cell_types=places),
         "bulk": changes(rng, is_call.any(axis=0), gene=genes),

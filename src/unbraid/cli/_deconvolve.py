@@ -147,6 +147,7 @@ def deconvolve(
     settings = recorded(locals())
     from unbraid._runtime._checks import require_column
     from unbraid._runtime._output import kept_on_failure, output_folder, write_table
+    from unbraid._runtime._progress import announce
     from unbraid.pp._columns import is_quantity
     from unbraid.report._deconvolution import fitted_samples, write_deconvolution
     from unbraid.tl._endpoints import read_endpoints
@@ -218,6 +219,7 @@ def deconvolve(
                 write_table(outcomes, folder / "outcomes.csv")
             if not skip_expression:
                 write_expression(model, data, folder)
+            announce("Writing the report")
             write_deconvolution(model, data, folder / "report.html", pathways, settings, outcomes=outcomes)
     print_proportions(data)
     if "responders" in data.uns["buddi"]:

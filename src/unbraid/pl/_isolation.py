@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid.pl._common import draw_matrix, literal_names, new_axes
+from unbraid.pl._volcano import draw_volcano
 
 _Q = 0.05
 _SPLIT_COLORS = {
@@ -279,26 +280,10 @@ def gene_volcano(
     >>> ax = ub.pl.gene_volcano(strastive.differential_expression())
     """
     rows = _one_comparison(genes, cell_type, contrast)
-    name, rows = rows["contrast"].iloc[0], rows.dropna(subset="q").sort_values("p_value")
-    x, y = rows["effect"].to_numpy(), -np.log10(rows["q"].clip(lower=1e-300).to_numpy())
-    ax = ax or new_axes(4, 3.6)
-    ax.scatter(x, y, s=9, c=np.where(rows["q"] < _Q, "C0", "0.75").tolist(), linewidths=0, rasterized=len(x) > 2000)
-    ax.axhline(-np.log10(_Q), color="0.5", linewidth=0.8, linestyle="--")
-    ax.margins(x=0.15)
-    # Names go down the side of the plot, so that they cannot overlap.
-    placed = {False: 0, True: 0}
-    for i in np.flatnonzero(rows["q"] < _Q)[:n_labels]:
-        up = bool(x[i] > 0)
-        ax.annotate(
-            rows.get("symbol", rows["gene"]).iloc[i],
-            (x[i], y[i]),
-            (0.99 if up else 0.02, 0.97 - 0.06 * placed[up]),
-            textcoords="axes fraction",
-            ha="right" if up else "left",
-            fontsize="x-small",
-            arrowprops={"arrowstyle": "-", "color": "0.7", "linewidth": 0.5},
-        )
-        placed[up] += 1
+    name = rows["contrast"].iloc[0]
+    rows = rows.dropna(subset="q").sort_values("p_value", ignore_index=True)
+    names = rows.get("symbol", rows["gene"])[rows["q"] < _Q].head(n_labels)
+    ax = draw_volcano(rows.assign(log2fc=rows["effect"]), names, _Q, ax, smallest_q=1e-300)
     unit = " per unit" * name.startswith("per unit of ")
     ax.set(xlabel=f"log2 fold change{unit}", ylabel="−log10 FDR", title=f"{name}, {cell_type}")
     ax.locator_params(axis="x", nbins=5)

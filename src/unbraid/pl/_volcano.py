@@ -6,18 +6,17 @@ from matplotlib.axes import Axes
 
 from unbraid.pl._common import NEITHER, call_colors, new_axes
 
-_SMALLEST_Q = 1e-6
 _POINTS_INCHES = 3.0
 _LETTER_INCHES = 0.07
 """The width of a wide letter at the size of the labels."""
 
 
-def draw_volcano(table: pd.DataFrame, names: pd.Series, q: float, ax: Axes | None) -> Axes:
+def draw_volcano(table: pd.DataFrame, names: pd.Series, q: float, ax: Axes | None, smallest_q: float = 1e-6) -> Axes:
     """Draw `log2fc` against `q`, and write `names`, which are indexed as the table is, beside their points.
 
     The surest genes crowd together, so the names stand in a margin on either side, as wide as the longest needs.
     """
-    table = table.assign(height=-np.log10(table["q"].clip(lower=_SMALLEST_Q)))
+    table = table.assign(height=-np.log10(table["q"].clip(lower=smallest_q)))
     named = table.loc[names.index].assign(label=names)
     sides = {side: named[side * named["log2fc"] > 0] for side in (-1, 1)}
     margins = {side: 0.15 + _LETTER_INCHES * max(map(len, rows["label"]), default=0) for side, rows in sides.items()}
@@ -25,7 +24,8 @@ def draw_volcano(table: pd.DataFrame, names: pd.Series, q: float, ax: Axes | Non
     for color, rows in table.groupby(call_colors(table, q), sort=False):
         ax.plot(rows["log2fc"], rows["height"], "o", ms=2.5, mew=0, color=color, zorder=2 + (color != NEITHER))
 
-    reach = max(1, 1.05 * table["log2fc"].abs().max())
+    # Changes per year may all be small. With no call, though, a narrow axis would only magnify the noise.
+    reach = max(1.05 * table["log2fc"].abs().max(), 0 if (table["q"] < q).any() else 1)
     top = 1.05 * max(table["height"].max(), -1.5 * np.log10(q))
     for side, rows in sides.items():
         _write_names(ax, rows, side, reach, top)
