@@ -38,8 +38,6 @@ def describe_contrasts(bulk: AnnData, pathways: pd.DataFrame | None) -> dict[str
     if pathways is not None:
         sets = tables["pathways"].drop(columns=["p_value", "expected"])
         tables["pathways"] = sets.assign(genes=sets["genes"].fillna("").str.replace(";", ", "))
-    if len(names) == 1:
-        tables = {name: table.drop(columns="contrast") for name, table in tables.items()}
     return {"contrasts": contrasts, "tables": tables}
 
 

@@ -19,9 +19,9 @@ from matplotlib.axes import Axes
 
 from unbraid._runtime._checks import InputError
 from unbraid._runtime._output import move_in, scratch_folder
+from unbraid.pl._common import MAX_VECTOR_POINTS
 from unbraid.report._tables import Q, as_table
 
-_MAX_VECTOR_POINTS = 2000
 _PACKAGES = ("unbraid", "scvi-tools", "torch", "lightning", "anndata", "numpy", "pandas", "scipy", "scikit-learn")
 
 
@@ -30,7 +30,9 @@ def as_image(drawn: Axes | np.ndarray) -> str:
     axes, file = np.ravel(np.asarray(drawn)), io.BytesIO()
     for ax in axes:
         for line in ax.lines:
-            line.set_rasterized(len(line.get_xdata()) > _MAX_VECTOR_POINTS)
+            line.set_rasterized(len(line.get_xdata()) > MAX_VECTOR_POINTS)
+        for points in ax.collections:
+            points.set_rasterized(points.get_rasterized() or np.size(points.get_offsets(), 0) > MAX_VECTOR_POINTS)
     with plt.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
         axes[0].figure.savefig(file, format="svg", dpi=200, bbox_inches="tight")

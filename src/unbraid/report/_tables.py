@@ -19,6 +19,8 @@ MAX_ROWS = 1_000_000
 """A table of genes takes about 10 MB of the page at this length."""
 _PROBABILITIES = ("p", "p_value", "q", "bend_p_value", "bend_q")
 _SMALLEST_SHOWN = 1e-6
+_LONGEST_NAME = 36
+_COMPARISONS = ("target", "contrast")
 _SIGNED = ("log2fc", "effect")
 _MENUS = ("contrast", "target", "outcome", "cell_type", "cell_types")
 
@@ -38,6 +40,13 @@ class Column:
         """The name, in words."""
         return self.name.replace("_", " ")
 
+    @property
+    def style(self) -> str:
+        """The class of its cells. Only a column of long texts is broken into lines."""
+        if self.numbers:
+            return "number"
+        return "prose" if max(map(len, self.labels)) > _LONGEST_NAME else "name"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -48,6 +57,8 @@ class Table:
     """Whether each row's q is under `Q`, if the table has q-values."""
     n_rows: int
     n_left_out: int
+    constants: dict[str, str]
+    """The target and the contrast, if every row has the same. They go in the caption, and have no column."""
 
     @property
     def n_calls(self) -> int:
@@ -96,8 +107,10 @@ def as_table(frame: pd.DataFrame, limit: int | None = None) -> Table:
     """Format a table. Of more than `limit` rows, by default `MAX_ROWS`, the first genes or rows are kept."""
     kept = _first_rows(frame, limit or MAX_ROWS)
     columns = [_column(str(name), values) for name, values in kept.items()]
+    constants = {c.name: c.labels[0] for c in columns if c.name in _COMPARISONS and len(c.labels) == 2}
+    columns = [column for column in columns if column.name not in constants]
     is_call = (kept["q"] < Q).to_numpy(bool) if "q" in kept else None
-    return Table(columns, is_call, len(kept), len(frame) - len(kept))
+    return Table(columns, is_call, len(kept), len(frame) - len(kept), constants)
 
 
 def _first_rows(frame: pd.DataFrame, limit: int) -> pd.DataFrame:

@@ -151,10 +151,10 @@ class Table {
 
   line(row) {
     const hasView = document.getElementById("gene-view");
-    const cells = this.columns.map(({ name, labels, codes, numbers }) => {
+    const cells = this.columns.map(({ name, labels, codes }, place) => {
       const text = labels[codes[row]];
       const content = name === "gene" && hasView ? element("a", { href: geneAddress(text) }, text) : text;
-      return element("td", { className: numbers ? "number" : "" }, content);
+      return element("td", { className: this.headings[place].className }, content);
     });
     return element("tr", { className: this.calls?.[row] ? "call" : "" }, ...cells);
   }
