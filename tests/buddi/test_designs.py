@@ -100,7 +100,6 @@ def test_many_covariates_and_levels_leave_the_fit_stable(fit):
         "contrasts": [("treated 2", "treated")],
     }
     model = fit(bulk, reference, design=DESIGN | design, train={"max_epochs": 10})
-    assert model.module.log_scale["df"] > 1
     assert np.isfinite(model.differential_expression()["log2fc"]).all()
     named = model.get_responders().query("responded == 'yes'")
     assert set(named["cell_type"]) == {"Monocytes"}

@@ -133,12 +133,18 @@ def test_a_hidden_batch_is_a_factor_and_no_response(fit):
     assert (model.differential_bulk_expression()["q"] < 0.05).mean() < 0.3
 
 
-def test_without_learning_nothing_is_recovered(fit, bulk, reference):
+def test_training_is_what_finds_the_proportions(fit):
+    bulk, reference = ub.simulate.cohort(n_subjects=30, n_genes=500, n_cells=400)
+    bulk = bulk[bulk.obsm["true_proportions"]["T cells"] > 0.3].copy()  # Far from the equal ones of the start.
     with pytest.warns(UserWarning, match="cannot converge|poorly"):
-        model = fit(bulk, reference, train={"lr": 1e-9, "max_epochs": 1})
-    truth = bulk.obsm["true_proportions"]
-    assert ((model.get_proportions()[truth.columns] - truth) ** 2).mean(axis=None) ** 0.5 > 0.03
-    assert list(model.get_responders()["responded"]) != ["no", "yes", "no", "no"]
+        untrained = fit(bulk, reference, design={}, train={"lr": 1e-9, "max_epochs": 1})
+    truth = bulk.obsm["true_proportions"]["T cells"]
+    errors = [
+        (each.get_proportions()["T cells"] - truth).abs().mean()
+        for each in (untrained, fit(bulk, reference, design={}))
+    ]
+    assert errors[0] > 0.08
+    assert errors[1] < 0.03
 
 
 @pytest.fixture(scope="module")
@@ -235,5 +241,5 @@ def test_a_large_study_names_no_bystander_and_no_factor_follows_one_gene(fit):
     bulk, reference = ub.simulate.cohort(n_subjects=200, n_genes=400, n_cells=800)
     large = fit(bulk, reference)
     assert large.get_responders().query("responded == 'yes'")["cell_type"].tolist() == ["Monocytes"]
-    variance = large.module.variance[large.module.fitted]
+    variance = large.module.noise[large.module.fitted]
     assert variance.min() > variance.median() / 10

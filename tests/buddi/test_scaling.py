@@ -6,11 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from lightning import Callback
 
 import unbraid as ub
-from unbraid.buddi.mixture._analysis import Analysis
 from unbraid.pp import _reference
 
 
@@ -79,15 +77,3 @@ def test_two_processes_train_one_model(model, tmp_path):
     pd.testing.assert_frame_equal(first.differential_expression(), second.differential_expression(), check_exact=True)
     np.testing.assert_allclose(first.get_proportions(model.adata)[:24], model.get_proportions(), atol=0.02)
     assert list(first.get_responders()["responded"]) == list(model.get_responders()["responded"])
-
-    steps = [torch.load(tmp_path / f"steps{rank}.pt") for rank in (0, 1)]
-    assert all([is_pseudobulk for is_pseudobulk, _ in own[:4]] == [True, False] * 2 for own in steps)
-    assert not set(steps[0][1][1].tolist()) & set(steps[1][1][1].tolist())
-
-
-def test_checkpoints_cover_the_posteriors(fit, bulk, reference, tmp_path, monkeypatch):
-    first = fit(bulk, reference, train={"checkpoint_dir": tmp_path})
-    for step in ("_fit_genes", "_answer"):
-        monkeypatch.delattr(Analysis, step)
-    again = fit(bulk, reference, train={"checkpoint_dir": tmp_path})
-    pd.testing.assert_frame_equal(again.differential_expression(), first.differential_expression(), check_exact=True)

@@ -27,6 +27,13 @@ class Design:
         return np.column_stack([np.ones(len(self.effects)), self.effects, self.covariates])
 
     @property
+    def controls(self) -> np.ndarray:
+        """Flags the samples without any effect or, on a trend, the half nearest to that."""
+        distance = np.abs(self.effects).sum(axis=1)
+        is_trend = not np.isin(self.effects, (0, 1)).all()
+        return distance <= (np.median(distance) if is_trend else distance.min())
+
+    @property
     def units(self) -> np.ndarray:
         """An integer per sample, shared by the samples of one subject in one condition."""
         return np.unique(np.column_stack([self.subjects, self.effects]), axis=0, return_inverse=True)[1].ravel()

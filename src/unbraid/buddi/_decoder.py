@@ -1,6 +1,5 @@
 """What the public class asks of a decoder. `mixture/` and `vae/` each hold one."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,9 +76,7 @@ class Decoder(ABC):
         """Prepare a run, which either is the first or `resumes` from an earlier one."""
 
     @abstractmethod
-    def conclude(
-        self, study: Study, describe_bulk: Callable[[], Description], checkpoint_dir: str | os.PathLike[str] | None
-    ) -> None:
+    def conclude(self, study: Study, describe_bulk: Callable[[], Description]) -> None:
         """Set `findings` from the module as it stands. `describe_bulk` describes the training bulk, only once."""
 
     @abstractmethod

@@ -37,7 +37,25 @@ def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     else:
         findings = findings and {key: value for key, value in findings.items() if key != "mean_codes"}
         state["decoder"] = {"n_loadings": n_loadings, "findings": findings}
+        if "correction" in content["weights"]:  # Those of format 1 are already today's.
+            content["weights"] = _mixture_terms(content["weights"])
     return content
+
+
+def _mixture_terms(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Keep what fits and composes a sample. Format 2 also saved the priors that only its training used."""
+    kept = (
+        "type_of_state to_cells fitted platform loadings n_factors noise response unassigned usual level_covariance "
+        "unknown_size unknown_floor"
+    )
+    terms = {name: weights[name] for name in kept.split()}
+    terms["profiles"] = weights["reference"] + weights["correction"]
+    terms["profile_variance"] = weights["reference_variance"]
+    terms["within"] = weights["within"] * (weights["log_scale.within"] / 2).exp()
+    terms["counting"] = weights["log_scale.counting"].exp()
+    terms["scored"] = weights["responded"]
+    terms["log_scale.design"] = weights["log_scale.patients"]
+    return terms | {name: weights[name] for name in ("log_scale.platform", "log_scale.noise")}
 
 
 def _dense_scales(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -109,16 +127,16 @@ def _mixture_weights(
     """Keep the decoder. Its networks only gave a first guess at proportions, which the likelihood does without."""
     n_effects, n_types = len(metadata.coding.names), len(metadata.cell_types)
     module = BuDDIModule(torch.arange(n_types), len(metadata.genes), n_effects, len(metadata.contrast_names), 0)
-    module.reference[:], module.platform[:] = old["decoder.log_profile"], old["decoder.platform"]
-    module.markers[:] = module.fitted[:] = old["decoder.markers"]
+    module.profiles[:], module.platform[:] = old["decoder.log_profile"], old["decoder.platform"]
+    module.fitted[:] = old["decoder.markers"]
     module.response[:, :n_effects], module.to_cells[:] = old["decoder.response"], to_cells(metadata)
-    module.noise[module.markers] = old["decoder.marker_variance"][module.markers]
+    module.noise[module.fitted] = old["decoder.marker_variance"][module.fitted]
     if results:
         n = len(results["level_covariance"])
         module.level_covariance[:n, :n] = results["level_covariance"]
         if n == n_types:  # No unknown cells were found.
-            module.reference[:, -1], module.unknown_size = -30, torch.zeros(())
+            module.profiles[:, -1], module.unknown_size = -30, torch.zeros(())
         for index, name in enumerate(metadata.coding.names):
             verdicts = results["tables"]["responders"].set_index("contrast").loc[name, "responded"]
-            module.responded[index, :n_types] = torch.tensor((verdicts == "yes").to_numpy())
+            module.scored[index, :n_types] = torch.tensor((verdicts == "yes").to_numpy())
     return module.state_dict()

@@ -271,7 +271,7 @@ class BuDDI(SafeSaving):
         self.train_indices = training.train_rows
         self.validation_indices = training.validation_rows
         self.test_indices = training.validation_rows[:0]
-        self._conclude(checkpoint_dir)
+        self._conclude()
         if self.has_intervals and len(poor := self.get_fit().query("poor_fit").index):
             warnings.warn(
                 f"The reference fits {len(poor)} of {study.is_bulk.sum()} samples poorly ({examples(poor)}): "
@@ -279,10 +279,10 @@ class BuDDI(SafeSaving):
                 stacklevel=2,
             )
 
-    def _conclude(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> None:
+    def _conclude(self) -> None:
         """Derive the study's results from the module as it stands."""
         self._described = {}
-        self._decoder.conclude(self._study(), self._describe, checkpoint_dir)
+        self._decoder.conclude(self._study(), self._describe)
 
     @staticmethod
     def _own(study: Study) -> Samples:
@@ -306,6 +306,7 @@ class BuDDI(SafeSaving):
             )
         if name not in tables:
             self._require_intervals()
+            raise InputError(f"This model was saved by a release that had no table of {name}. Train it again.")
         return tables[name].copy()
 
     def _describe(self, samples: Samples | None = None) -> Description:
@@ -481,6 +482,24 @@ class BuDDI(SafeSaving):
         {'Monocytes'}
         """
         return self._table("responses")
+
+    def differential_regulation(self) -> pd.DataFrame:
+        """Return each gene's change in the tissue at a fixed composition, and the cell types that may hold it.
+
+        A call here needs no verdict on any type, so it is the surest result where many types respond at once.
+
+        Returns
+        -------
+        `contrast`, `gene`, `log2fc`, its 90% credible interval from `lower` to `upper`, `q`, and `cell_types`: the
+        smallest set that holds a type with that change, with a probability of 95%. It is one name, several joined by
+        `" | "`, or `"any"`. Only calls are placed.
+
+        Examples
+        --------
+        >>> buddi.differential_regulation().query("q < 0.05")["cell_types"].mode().item()
+        'Monocytes'
+        """
+        return self._table("regulation")
 
     def differential_bulk_expression(self) -> pd.DataFrame:
         """Test each gene in the bulk as a whole, which mixes responses with changes of composition.

@@ -50,6 +50,8 @@ def write_study(model: ub.BuDDI, data: AnnData, folder: Path, sets: dict[str, li
         tables["cell_types"] = model.get_responders()
         tables["composition"] = model.differential_composition()
         tables["bulk_changes"] = model.differential_bulk_expression()
+    if "regulation" in data.uns["buddi"]:
+        tables["regulation"] = model.differential_regulation()
     if sets is not None:
         tables["pathways"] = ub.tl.response_pathways(data, sets)
     for name, table in tables.items():

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from anndata import AnnData
 from scipy import sparse
 from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager
@@ -100,6 +101,8 @@ class Study:
     proportions: np.ndarray
     profiles: Profiles
     """By state."""
+    donor_reads: list[sparse.csr_matrix]
+    """For each type, genes by the first reference's donors and conditions."""
     markers: np.ndarray
     informative: np.ndarray
     """Flags the genes that are read well enough to inform priors and verdicts."""
@@ -111,6 +114,13 @@ class Study:
     def counts(self, rows: np.ndarray, genes: np.ndarray | Tensor) -> Tensor:
         """Return `rows` by `genes`, both given as numbers."""
         return tensor(self.expression[np.ix_(rows, np.asarray(genes))] * self.scale[rows, None])
+
+    def draw_genes(self, n: int) -> np.ndarray:
+        """Return the markers and, up to `n` genes in all, informative ones by a lot that only their names decide."""
+        lot = pd.util.hash_array(self.metadata.genes.index.to_numpy(object))
+        others = np.flatnonzero(self.informative & ~self.markers)
+        drawn = others[np.argsort(lot[others])][: max(n - self.markers.sum(), 0)]
+        return np.union1d(np.flatnonzero(self.markers), drawn)
 
 
 def read_comparison(
@@ -199,11 +209,20 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition
         {name: source.codes.astype(np.int64) for name, source in labels.items()},
         _proportions(manager.get_from_registry(PROPORTIONS), types),
         profiles,
+        _donor_reads(adata, types),
         markers,
         informative,
         cells.responses,
         samples.to_numpy(object)[compared],
     )
+
+
+def _donor_reads(adata: AnnData, types: list[str]) -> list[sparse.csr_matrix]:
+    groups = adata.uns[_keys.SETTINGS]["reference_groups"].astype(str)
+    is_first = groups["reference"] == groups["reference"].iloc[0]
+    donors = pd.get_dummies(groups["donor"] + "\t" + groups["condition"]).to_numpy(float)
+    members = [donors * (is_first & (groups["cell_type"] == name)).to_numpy()[:, None] for name in types]
+    return [sparse.csr_matrix(adata.varm["reference_counts"] @ sparse.csr_matrix(member)) for member in members]
 
 
 def _proportions(known: pd.DataFrame | np.ndarray, types: list[str]) -> np.ndarray:

@@ -1,32 +1,28 @@
-"""Every set constant of the mixture model. The method page gives the reason for each; all else is estimated."""
+"""The constants that several parts of the mixture model share. The method page gives the reason for each."""
 
-import torch
+import numpy as np
 
-SIZES = torch.tensor([-2.7, -1.7, -1.05, -0.65, -0.4, -0.25, 0.25, 0.4, 0.65, 1.05, 1.7, 2.7, 4.3])
-"""Sizes of a response in natural logs: a geometric grid that runs through twofold."""
-SPREAD = 0.25
+_GRID = np.geomspace(0.15, 6.5, 9, dtype=np.float32)
+SIZES = np.concatenate([-_GRID[_GRID < 3][::-1], _GRID])
+"""Sizes of a response in natural logs, up to a 600-fold rise. A sum cannot tell a 12-fold fall from a deeper one."""
+SPREAD = float(np.log(_GRID[1] / _GRID[0]) / 2)
 """The relative SD about each size: half a step of the grid, so that neighbours overlap."""
-OWN = 0.75
-"""The relative SD by which a type departs from a response that several share."""
+NEGLIGIBLE = float(0.1 * np.log(2))
+"""A smaller change counts as none."""
 DRIFT = 0.03
-"""The SD by which any gene may differ between groups in any type, without that being a response."""
+"""The SD by which any gene may differ between groups, without that being a response."""
+MISMATCH = 0.5
+"""The SD by which a type's log expression in the bulk departs from the reference's, beyond sampling."""
+TWOFOLD = float(np.log(2))
+"""The prior SD of a change or an error in a type's log proportion."""
 BROAD = 1.5
 """The SD of a vague prior on a log fold change."""
 TAIL_DF = 4
 """Degrees of freedom of heavy-tailed errors."""
+LEVEL = 0.05
+"""The error rate of verdicts and calls, and the probability in each tail of an interval."""
 MAX_FACTORS = 20
 N_WITHIN = 2
 """Directions of variation within each type."""
-RULED_OUT = 0.02
-"""A `no` rules out a twofold change in this share of the genes."""
 MEASURED_CELLS = 2500
 """Measured proportions count as this many cells: an error of one percentage point at most."""
-EVENNESS = 25
-"""The concentration of the Dirichlet prior on the mean proportions. It divides types that markers cannot tell apart."""
-OWN_GENES = (1 / 2, 1 / 8, 1 / 32)
-"""Nested shares of the genes, by a type's fraction of their reads. Mixed, they give a rate that rises with it."""
-SYSTEMATIC = 0.5
-"""The share of the platform term's variance by which a protocol also biases each type's log proportion."""
-
-NEGLIGIBLE = SIZES.abs() == SIZES.abs().min()
-TWOFOLD = SIZES.abs().log().sub(torch.tensor(2.0).log().log()) > -SPREAD

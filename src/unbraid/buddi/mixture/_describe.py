@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from unbraid.buddi._results import Description
 from unbraid.buddi.data._samples import Samples
 from unbraid.buddi.data._study import Metadata, tensor
+from unbraid.buddi.mixture._constants import LEVEL
 from unbraid.buddi.mixture._module import BuDDIModule
-from unbraid.buddi.mixture._posterior import TAIL
-from unbraid.buddi.mixture._samples import SampleFit, fit_samples, genes_to_fit, response_terms
+from unbraid.buddi.mixture._sample_fit import SampleFit, fit_samples, genes_to_fit, response_terms
 from unbraid.pp import _keys
 
 PATIENT_COLUMNS = ["contrast", "cell_type", "sample", "score", "lower", "upper"]
@@ -28,7 +28,7 @@ class MixtureDescription(Description):
     samples: Samples
     fit: SampleFit
     scores: dict[int, tuple[Tensor, Tensor]]
-    """For each contrast, samples by the types that responded: the raw strengths, and their SDs."""
+    """For each contrast, samples by the types that are scored: the raw strengths, and their SDs."""
 
 
 def cell_sizes(metadata: Metadata, kind: str = "cells") -> Tensor:
@@ -48,8 +48,8 @@ def describe_mixture(module: BuDDIModule, metadata: Metadata, samples: Samples) 
 
     effects = list(range(module.n_effects))
     fit, scores = fitted(effects), {}
-    for index, responded in enumerate(module.responded):
-        if n := int(responded.sum()):
+    for index, scored in enumerate(module.scored):
+        if n := int(scored.sum()):
             # Responses to several doses are alike, so each is scored without the others.
             own = fit if effects == [index] else fitted([index])
             scores[index] = own.strength[:, :n], own.strength_sd[:, :n]
@@ -87,7 +87,7 @@ def _bounds(amounts: Tensor, covariance: Tensor, level_covariance: Tensor, to_ty
     for part, errors in zip(amounts.split(_BLOCK), covariance.double().split(_BLOCK), strict=True):
         draws = (part[:, None] * (1 + own @ torch.linalg.cholesky_ex(errors).L.mT)).clamp(min=0) * level
         proportions = nn.functional.normalize(draws @ to_types, p=1, dim=2).numpy()
-        bounds.append(torch.from_numpy(np.quantile(proportions, [TAIL, 1 - TAIL], axis=1)))
+        bounds.append(torch.from_numpy(np.quantile(proportions, [LEVEL, 1 - LEVEL], axis=1)))
     lower, upper = torch.cat(bounds, 1)
     return lower, upper
 
@@ -100,8 +100,11 @@ def patient_table(
     for index, (strength, sd) in description.scores.items():
         offset, slope, scatter = calibrations[index]
         sd = sd.maximum(scatter)  # Controls show how far scores stray without any response.
-        types = np.array(metadata.cell_types)[module.responded[index, :-1].cpu().numpy()]
-        score, margin = ((strength - offset) / slope).T.flatten(), (stats.norm.isf(TAIL) * sd / slope.abs()).T.flatten()
+        types = np.array(metadata.cell_types)[module.scored[index, :-1].cpu().numpy()]
+        score, margin = (
+            ((strength - offset) / slope).T.flatten(),
+            (stats.norm.isf(LEVEL) * sd / slope.abs()).T.flatten(),
+        )
         rows = pd.MultiIndex.from_product(
             [[metadata.contrast_names[index]], types, description.names], names=PATIENT_COLUMNS[:3]
         )

@@ -13,7 +13,7 @@ from unbraid.buddi.data._study import Metadata, tensor
 from unbraid.buddi.mixture._constants import N_WITHIN
 from unbraid.buddi.mixture._describe import MixtureDescription, cell_sizes
 from unbraid.buddi.mixture._module import BuDDIModule, log_counts
-from unbraid.buddi.mixture._samples import response_terms
+from unbraid.buddi.mixture._sample_fit import response_terms
 from unbraid.buddi.mixture._summary import MixtureFindings
 
 
@@ -92,7 +92,7 @@ class MixtureComposer:
         expected, counts = log_mean.exp().clamp(min=1e-3), samples.counts(self.genes, slice(row, row + 1))[0]
         residuals = log_counts(counts.to(device), expected) - expected.log()
         variance = module.noise[genes] + module.loadings[genes].square().sum(1)
-        biological = variance / (variance + module.log_scale["counting"].exp() / expected)
+        biological = variance / (variance + module.counting / expected)
         states = log_proportions[0].softmax(0) / cell_sizes(self.metadata).to(device)
         present = torch.from_numpy(samples.present[self.genes]).to(device)
         return _Departure(states.clamp(min=1e-30), within, response, present * biological * residuals)

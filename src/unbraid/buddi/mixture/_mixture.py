@@ -1,6 +1,5 @@
 """The mixture model, as the public class sees it."""
 
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -11,21 +10,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from unbraid._runtime._training import seeded
 from unbraid.buddi._decoder import Decoder, Schedule, Training
 from unbraid.buddi._results import Description, Findings
 from unbraid.buddi.data._samples import Samples, own_samples
 from unbraid.buddi.data._study import Metadata, Study
 from unbraid.buddi.mixture import _rehearsal
-from unbraid.buddi.mixture._analysis import Analysis
+from unbraid.buddi.mixture._analysis import analyse
+from unbraid.buddi.mixture._baseline import Baseline
 from unbraid.buddi.mixture._codes import Codes
 from unbraid.buddi.mixture._constants import MAX_FACTORS
 from unbraid.buddi.mixture._describe import MixtureDescription, describe_mixture, patient_table
 from unbraid.buddi.mixture._expression import MixtureComposer
+from unbraid.buddi.mixture._gene_terms import store_gene_terms
 from unbraid.buddi.mixture._module import BuDDIModule
 from unbraid.buddi.mixture._plan import BuDDIPlan
 from unbraid.buddi.mixture._splitter import STEPS_PER_EPOCH, MixtureSplitter
-from unbraid.buddi.mixture._start import count_factors, load_reference, new_codes
+from unbraid.buddi.mixture._start import load_reference, new_codes
 from unbraid.buddi.mixture._summary import MixtureFindings, summarise
 from unbraid.pp import _keys
 
@@ -57,19 +57,17 @@ class MixtureDecoder(Decoder):
     @classmethod
     def select_genes(cls, study: Study) -> np.ndarray:
         """Draw genes at random, whatever their order: the most dispersed ones would bias the priors."""
-        genes, markers = study.metadata.genes, study.markers
-        lot = pd.util.hash_array(genes.index.to_numpy(object))
-        others = np.flatnonzero(study.informative & ~markers)
-        drawn = others[np.argsort(lot[others])][: max(genes["selected"].sum() - markers.sum(), markers.sum())]
-        return markers | np.isin(np.arange(len(genes)), drawn)
+        return np.isin(
+            np.arange(len(study.markers)),
+            study.draw_genes(max(study.metadata.genes["selected"].sum(), 2 * study.markers.sum())),
+        )
 
     @classmethod
     def start(cls, study: Study, options: dict[str, Any], module_cls: type) -> Self:
-        n_factors = count_factors(study, options["n_latent"])
-        with seeded(options["seed"]):
-            decoder = cls(study.metadata, n_factors + study.design.covariates.shape[1], module_cls)
-            load_reference(decoder.module, study)
-            decoder.codes = new_codes(decoder.module, study, n_factors)
+        n_factors = min(options["n_latent"], len(study.compared) // 2)
+        decoder = cls(study.metadata, n_factors + study.design.covariates.shape[1], module_cls)
+        load_reference(decoder.module, study)
+        decoder.codes = new_codes(study)
         return decoder
 
     @property
@@ -85,18 +83,23 @@ class MixtureDecoder(Decoder):
                 f"{self.default_schedule.lr}.",
                 stacklevel=3,
             )
-        data = MixtureSplitter(study, schedule.batch_size)
+        data = MixtureSplitter(study)
         options = {"check_val_every_n_epoch": 1, "limit_val_batches": float(data.validates)}
-        return Training(plan_cls(self.module, self.codes, lr=schedule.lr), data, data.train_idx, data.val_idx, options)
+        return Training(
+            plan_cls(self.module, self.codes, lr=schedule.lr), data, study.compared, study.compared[:0], options
+        )
 
-    def conclude(
-        self, study: Study, describe_bulk: Callable[[], Description], checkpoint_dir: str | os.PathLike[str] | None
-    ) -> None:
+    def conclude(self, study: Study, describe_bulk: Callable[[], Description]) -> None:
         assert self.codes is not None
-        analysis = Analysis(self.module, self.codes.to(self.module.device), study)
-        answers, description = analysis.run(checkpoint_dir), describe_bulk()
+        device = self.module.device
+        baseline = Baseline(self.module.cpu(), self.codes.cpu(), study)
+        answers = analyse(baseline, max_factors=self.n_loadings - study.design.covariates.shape[1])
+        store_gene_terms(self.module, self.codes, baseline, answers)
+        self.module.to(device)
+        self.codes.to(device)
+        description = describe_bulk()
         assert isinstance(description, MixtureDescription)
-        self.findings = summarise(analysis, answers, description)
+        self.findings = summarise(self.module, baseline, answers, description)
 
     def describe(self, samples: Samples) -> MixtureDescription:
         return describe_mixture(self.module, self.metadata, samples)

@@ -1,4 +1,4 @@
-"""Steps that alternate between pseudobulks and bulk samples."""
+"""The steps that fit the samples' proportions."""
 
 from collections import defaultdict
 from typing import Any
@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 
 class BuDDIPlan(TrainingPlan):
-    """Minimises the module's loss by Adam, over its own parameters and the training rows' codes.
+    """Minimises the module's loss by Adam, over its own parameters and the training samples' proportions.
 
-    Batches of pseudobulks and of bulk samples come in turn. What a batch does not use has no gradient, rather than a
-    gradient of zero, so that Adam's momentum does not move it. The learning rate falls to zero over the second half.
+    The learning rate falls to zero over the second half.
 
     Parameters
     ----------
     module
         The mixture model.
     codes
-        What is learned about single samples or subjects. It is kept apart from the module, which gets saved.
+        What is learned about single samples. It is kept apart from the module, which gets saved.
     lr
         Adam's learning rate.
 
@@ -56,7 +55,7 @@ class BuDDIPlan(TrainingPlan):
                 f"The loss became {output.loss.item()} in epoch {self.current_epoch + 1}. "
                 "Build a new model and train it with a lower `lr`."
             )
-        self._record(output, "train" if "proportions" in batch else "bulk")
+        self._record(output, "train")
         return output.loss
 
     def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
@@ -70,7 +69,7 @@ class BuDDIPlan(TrainingPlan):
     def on_train_epoch_end(self) -> None:
         """Log the epoch's mean of each term."""
         for name, values in self._terms.items():
-            self.log(name, torch.stack(values).mean(), prog_bar=name == "loss_bulk", sync_dist=True)
+            self.log(name, torch.stack(values).mean(), prog_bar=name == "loss_train", sync_dist=True)
         self._terms.clear()
 
     def _record(self, output: LossOutput, rows: str) -> None:

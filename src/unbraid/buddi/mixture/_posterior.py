@@ -1,92 +1,205 @@
-"""Each gene's response in each type, under the mixture prior."""
+"""Each gene's response in each cell type and in the tissue, with intervals, q-values and sets of types."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import stats
-from torch import Tensor
 
-from unbraid.buddi.mixture._constants import NEGLIGIBLE, SIZES
-from unbraid.buddi.mixture._prior import Evidence, components, default_groups, new_cells
-from unbraid.buddi.mixture._verdicts import score_groups
-from unbraid.buddi.mixture._weights import fit_weights, relative
+from unbraid.buddi.mixture._changes import Changes, normalised
+from unbraid.buddi.mixture._constants import LEVEL, NEGLIGIBLE, SIZES, TWOFOLD
+from unbraid.buddi.mixture._prior import Evidence, Group, Prior
 
-TAIL = 0.05
-"""Intervals are 90%."""
-_BLOCK = 1000
+_BLOCK_VALUES = 1_000_000
+_BISECTIONS = 13
+_LARGEST = 12.0
+_SUBSTANTIAL = np.abs(SIZES) > TWOFOLD / 1.5
+"""The sizes from about twofold."""
+
+
+class Estimates(NamedTuple):
+    """In natural logs."""
+
+    mean: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    q: np.ndarray
 
 
 class Posterior(NamedTuple):
-    """Genes by types, in natural logs."""
+    """What is reported of one contrast."""
 
-    mean: Tensor
-    lower: Tensor
-    upper: Tensor
-    false_sign: Tensor
-    """The probability that the response is zero, negligible, or not of the mean's sign."""
+    types: Estimates
+    """Genes by types."""
+    tissue: Estimates
+    sets: np.ndarray
+    """Genes by types: flags the smallest set that surely holds a type with the tissue's change."""
 
 
-def posterior(evidence: Evidence, informative: Tensor, responded: Tensor, level_variance: Tensor) -> Posterior:
-    """Fit the prior's weights on the `informative` genes, and return the posterior of all.
+class Normals(NamedTuple):
+    """Mixtures of normals over the last axis, whose first component is no change of the gene's own."""
 
-    The types that `responded` may also change a gene together. The others get no calls. `level_variance` is the
-    error of each type's log proportion in all samples, which scales all its responses alike.
+    weight: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+
+    def cdf(self, values: np.ndarray | float) -> np.ndarray:
+        """Return the probability of being below `values`."""
+        weight, mean, sd = map(torch.from_numpy, self)
+        bounds = torch.as_tensor(values, dtype=torch.float32)[..., None]
+        return (weight * torch.special.ndtr((bounds - mean) / sd)).sum(-1).numpy()
+
+    def quantile(self, probability: np.ndarray) -> np.ndarray:
+        """Invert `cdf` by bisection."""
+        values = np.zeros(probability.shape, np.float32)
+        for step in range(1, _BISECTIONS + 1):
+            values += np.sign(probability - self.cdf(values)) * _LARGEST / 2**step
+        return values
+
+
+def find_posterior(
+    changes: Changes,
+    priors: list[tuple[Prior, float]],
+    trend: np.ndarray,
+    reported: np.ndarray,
+    offset: np.ndarray | None = None,
+    offset_variance: np.ndarray | None = None,
+) -> Posterior:
+    """Average over the regimes' `priors`, each with its probability, the most probable first.
+
+    `reported` flags the genes and types among which the FDR is counted. If part of the responses is known from
+    elsewhere, as an `offset` with a variance (genes by types), `changes` are those beyond it.
     """
-    n_types, device = evidence.fractions.shape[1], evidence.df.device
-    groups = default_groups(n_types, device)
-    if 1 < responded.sum() < n_types - 1:
-        groups.append(responded.nonzero().T.to(device))
-    likelihood, large = relative(score_groups(evidence, groups)), ~NEGLIGIBLE.to(device)
-    n, together = likelihood.shape[1], likelihood[:, 1:].view(len(likelihood), -1, len(SIZES))[:, n_types]
-    everything = torch.cat([likelihood, new_cells(evidence, likelihood[:, :1], together)], 1)
-    weights = fit_weights(everything[informative])
-    chances = torch.nn.functional.normalize(everything * weights, p=1)[:, 1:n]
-    # Where the data say little, a prior under which most genes are unchanged would give a narrow interval about zero.
-    # So the interval also covers the one that holds if the gene did change, by any size alike.
-    any_size = likelihood[:, 1:] * ((weights[1:n].view(-1, len(SIZES)) * large).sum(1, keepdim=True) * large).flatten()
-    blocks = [
-        _summarise(evidence[genes], groups, torch.stack([chances[genes], any_size[genes]]), level_variance)
-        for genes in torch.arange(len(chances)).split(_BLOCK)
-    ]
-    result = Posterior(*(torch.cat(parts).cpu() for parts in zip(*blocks, strict=True)))
-    return result._replace(false_sign=torch.where(responded, result.false_sign, 1))
+    blocks = np.array_split(np.arange(len(changes)), len(changes) * changes.n_types * len(SIZES) // _BLOCK_VALUES + 1)
+    mixtures = []
+    alone = []
+    for block in blocks:
+        normals, own = _mix(Evidence(changes[block], trend), priors)
+        if offset is not None and offset_variance is not None:
+            normals = _with_offset(normals, changes.fractions[block], offset[block], offset_variance[block])
+        mixtures.append(normals)
+        alone.append(own)
+
+    mean = np.concatenate([(each.weight * each.mean).sum(axis=2) for each in mixtures])
+    falls = np.concatenate([each.cdf(-NEGLIGIBLE) for each in mixtures])
+    rises = np.concatenate([1 - each.cdf(NEGLIGIBLE) for each in mixtures])
+    wrong = 1 - np.where(mean > 0, rises, falls)
+    q = np.ones_like(wrong)
+    q[:, :-1][reported] = q_values(wrong[:, :-1][reported])
+    q[:, -1] = q_values(wrong[:, -1])
+
+    for group in priors[0][0].groups[:1]:
+        changes = changes.with_more_of(sorted(group.types), group.boost)
+    fractions = changes.fractions if offset is None else normalised(changes.fractions * np.exp(-offset))
+    mean[:, :-1] = _add_up(mean[:, :-1], fractions, mean[:, -1])
+    bounds = [_interval(each, mean[block], q[block] < LEVEL) for each, block in zip(mixtures, blocks, strict=True)]
+    estimates = [mean, *np.concatenate(bounds, axis=1), q]
+
+    along = np.where(mean[:, -1:] > 0, rises, falls)
+    sets = _smallest_sets(along[:, :-1], np.minimum(np.concatenate(alone), along[:, :-1]), along[:, -1])
+    return Posterior(
+        Estimates(*(values[:, :-1] for values in estimates)), Estimates(*(values[:, -1] for values in estimates)), sets
+    )
 
 
-def _summarise(evidence: Evidence, groups: list[Tensor], chances: Tensor, level_variance: Tensor) -> Posterior:
-    """Summarise `chances` (two by genes by components): the posterior, and weights given that the gene changed."""
-    n_types, sizes, negligible = evidence.fractions.shape[1], SIZES.to(chances.device), NEGLIGIBLE.to(chances.device)
-    kinds = torch.stack([(sizes < 0) & ~negligible, (sizes > 0) & ~negligible, negligible], 1).float()
-    # For falls, rises and negligible changes: the probability, two moments, and the probability of that sign.
-    sums = chances.new_zeros(4, *chances.shape[:2], 3, n_types)
-    for members, own in zip(groups, chances.split([len(g) * len(sizes) for g in groups], 2), strict=True):
-        _, mean, variance = components(evidence, members)
-        signed = torch.special.ndtr(mean * sizes.sign()[:, None] / variance.sqrt())
-        terms = torch.stack([torch.ones_like(mean), mean, mean.square() + variance, signed])[:, None]
-        terms = terms * own.unflatten(2, (len(members), len(sizes), 1))
-        sums.index_add_(4, members.flatten(), torch.einsum("tpgnsm,sd->tpgdnm", terms, kinds).flatten(4))
-    chance, first, second, signed = sums
-    mean, centre = first[0].sum(1), first / chance.clamp(min=1e-30)
-    sd = (second / chance.clamp(min=1e-30) - centre.square()).clamp(min=1e-8).sqrt()
-    chance[1] = torch.nn.functional.normalize(chance[1], p=1, eps=1e-30)
-
-    def quantiles(level: float) -> Tensor:
-        """Bisect a normal for each kind, and no change with the weight that is left."""
-        value, unchanged = torch.zeros_like(chance[:, :, 0]), 1 - chance.sum(2)
-        for halving in range(16):
-            below = (chance * torch.special.ndtr((value[:, :, None] - centre) / sd)).sum(2) + unchanged * (value > 0)
-            value = value + torch.where(below < level, 1.0, -1.0) * float(sizes.max()) / 2**halving
-        return value
-
-    lower, upper = quantiles(TAIL).amin(0).minimum(mean), quantiles(1 - TAIL).amax(0).maximum(mean)
-    # If a type's fraction f is too low by some factor, e^β - 1 is too far from zero by the same factor.
-    factor = (stats.norm.isf(TAIL) * level_variance.sqrt() * (1 - evidence.fractions)).exp()
-    lower = (lower.expm1() * factor ** -lower.sign()).clamp(min=-1).log1p().maximum(lower.clamp(max=-sizes.max()))
-    upper = (upper.expm1() * factor ** upper.sign()).log1p()
-    return Posterior(mean, lower, upper, (1 - torch.where(mean > 0, signed[0, :, 1], signed[0, :, 0])).clamp(min=0))
+def _prior_weights(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tuple[np.ndarray, dict[Group, np.ndarray]]:
+    """Return each gene's prior probability of no change, and of each group's sizes."""
+    unchanged = np.zeros(len(evidence.changes), np.float32)
+    weights: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros((len(unchanged), len(SIZES)), np.float32))
+    for prior, probability in priors:
+        odds, normaliser = prior.odds(evidence)
+        scale = probability / normaliser
+        unchanged += scale
+        for group, own, sizes in zip(prior.groups, odds, prior.sizes, strict=True):
+            weights[group] += np.outer(scale * own, sizes)
+        for group, share in evidence.stray_shares.items():
+            weights[group] += (scale * prior.stray * share / len(SIZES))[:, None]
+    return unchanged, weights
 
 
-def q_values(false_sign: np.ndarray) -> np.ndarray:
-    """Return, for each call, the mean probability of a false sign among the calls that are at least as sure."""
-    ordered = np.sort(false_sign.astype(float))
-    return (ordered.cumsum() / np.arange(1, len(ordered) + 1))[np.searchsorted(ordered, false_sign, side="right") - 1]
+def _mix(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tuple[Normals, np.ndarray]:
+    """Return the posterior as genes by types (and then the tissue) by sizes, and the probability of each type alone.
+
+    The groups' components of one size are merged into one normal with their mean and variance.
+    """
+    unchanged, weights = _prior_weights(evidence, priors)
+    joint = {group: weight * evidence.terms(group).likelihood for group, weight in weights.items()}
+    total = unchanged * evidence.unchanged.likelihood + sum(each.sum(axis=1) for each in joint.values())
+    n_types = evidence.changes.n_types
+    weight, first, second = np.zeros((3, len(total), n_types + 1, len(SIZES) + 1))
+    alone = np.zeros((len(total), n_types))
+    for group, own in joint.items():
+        components = evidence.components(group)
+        mean, variance = components.responses()
+        mean = np.concatenate([mean, components.effect[:, None]], axis=1)
+        variance = np.concatenate([variance, components.effect_variance[:, None]], axis=1)
+        probability = (own / total[:, None]).astype(float)[:, None]
+        columns = [*components.group, n_types]
+        weight[:, columns, 1:] += probability
+        first[:, columns, 1:] += probability * mean
+        second[:, columns, 1:] += probability * (mean**2 + variance)
+        if len(group.types) == 1:
+            alone[:, components.group] += probability.sum(axis=2)
+    weight[..., 0] = (1 - weight.sum(axis=2)).clip(min=0)
+    mean = first / (weight + 1e-300)
+    sd = np.sqrt((second / (weight + 1e-300) - mean**2).clip(min=1e-12))
+    return Normals(*(values.astype(np.float32) for values in (weight, mean, sd))), alone
+
+
+def _with_offset(normals: Normals, fractions: np.ndarray, offset: np.ndarray, variance: np.ndarray) -> Normals:
+    """Add the known part of each type's response, and what it does to the tissue. The bulk measures the latter."""
+    of_tissue = -np.log((fractions * np.exp(-offset)).sum(axis=1))
+    offset = np.column_stack([offset, of_tissue]).astype(np.float32)
+    variance = np.column_stack([variance, (fractions**2 * variance).sum(axis=1)]).astype(np.float32)
+    return Normals(normals.weight, normals.mean + offset[..., None], np.sqrt(normals.sd**2 + variance[..., None]))
+
+
+def q_values(wrong: np.ndarray) -> np.ndarray:
+    """Return the mean probability of being `wrong` among the calls that are at least as sure."""
+    ordered = np.sort(wrong.clip(0, 1))
+    running = np.cumsum(ordered, dtype=float) / np.arange(1, len(wrong) + 1)
+    return running[np.searchsorted(ordered, wrong.clip(0, 1), side="right") - 1]
+
+
+def _add_up(mean: np.ndarray, fractions: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+    """Stretch the types' posterior means until their sum gives the tissue's change.
+
+    If either of two types may have risen a hundredfold, each has a mean of tenfold, which does not add up.
+    """
+    direction = np.abs(mean)
+    stretch = np.zeros((len(mean), 1))
+    for _ in range(8):
+        parts = fractions * np.exp(mean + stretch * direction)
+        gap = tissue - np.log(parts.sum(axis=1))
+        stretch = (stretch + (gap / ((normalised(parts) * direction).sum(axis=1) + 1e-12))[:, None]).clip(-1, 1)
+    return mean + stretch * direction
+
+
+def _interval(normals: Normals, estimate: np.ndarray, is_call: np.ndarray) -> np.ndarray:
+    """Return the bounds, given that the gene did change: in the direction of a call, or else substantially.
+
+    Most genes do not change, so the plain interval of a gene about which the data say little would be zero alone.
+    """
+    weight = normals.weight.copy()
+    weight[..., 0] *= normals.mean[..., 0] != 0
+    weight[..., 1:] *= is_call[..., None] | _SUBSTANTIAL
+    changed = normals._replace(weight=normalised(weight + np.float32(1e-35)))
+    start = np.where(is_call & (estimate > 0), changed.cdf(NEGLIGIBLE), 0)
+    end = np.where(is_call & (estimate < 0), changed.cdf(-NEGLIGIBLE), 1)
+    lower = changed.quantile(start + LEVEL * (end - start))
+    upper = changed.quantile(end - LEVEL * (end - start))
+    also = np.where(is_call, estimate, 0)
+    return np.stack([np.minimum.reduce([lower, estimate, also]), np.maximum.reduce([upper, estimate, also])])
+
+
+def _smallest_sets(changed: np.ndarray, alone: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+    """Add the likeliest types until one of them has changed as the tissue did, with a probability of 95% if it did.
+
+    Changes in one type `alone` exclude each other, so their probabilities add. Of the shared ones the largest counts.
+    """
+    order = np.argsort(-changed, axis=1, kind="stable")
+    own = np.take_along_axis(alone, order, axis=1)
+    shared = np.take_along_axis(changed - alone, order, axis=1)
+    held = own.cumsum(axis=1) + np.maximum.accumulate(shared, axis=1)
+    size = (held < (1 - LEVEL) * tissue[:, None]).sum(axis=1) + 1
+    return order.argsort(axis=1) < size[:, None]

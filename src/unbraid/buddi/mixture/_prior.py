@@ -1,141 +1,186 @@
-"""The prior on responses: a mixture over which types change a gene, and by how much."""
+"""The prior on a gene's response, given which types respond at all. Its weights are fitted across genes."""
 
-from dataclasses import dataclass, fields
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from unbraid.buddi.mixture._constants import OWN, SIZES, SPREAD
+from unbraid.buddi.mixture._changes import Changes, normalised
+from unbraid.buddi.mixture._components import Components, student
+from unbraid.buddi.mixture._constants import SIZES
+
+_PRIOR_GENES = 0.5
+"""Jeffreys' prior on each weight."""
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What the samples say about one contrast in each gene, with all other terms of that gene integrated out.
+class Group(NamedTuple):
+    """Types that change together in a gene."""
 
-    The bulk is linear in `θ`, a coefficient for each type's fraction of the gene's reads in the treated samples.
-    """
+    types: frozenset[int]
+    boost: float = 1.0
+    """By how much their proportion is higher than the markers said."""
 
-    gram: Tensor
-    """Of `θ` and the data."""
-    fractions: Tensor
-    """Genes by types: each type's part of the reads, in the treated samples but without the response."""
-    profile_variance: Tensor
-    """Genes by types: the uncertainty of their logs."""
-    unseen: Tensor
-    """One over one more than the reads of the type in which the reference saw the gene most."""
-    prior_scatter: Tensor
-    """What the prior on the gene's variance adds to its sum of squares."""
-    df: Tensor
-    """The samples, plus the degrees of freedom of that prior."""
-    normaliser: Tensor
-    """The terms of the log likelihood that no response changes."""
 
-    def __getitem__(self, genes: Tensor) -> Self:
-        return type(self)(*(getattr(self, field.name)[genes] for field in fields(self)))
+class Regime(NamedTuple):
+    """The types that respond in a study. A gene changes in none of them, in one, or in all."""
 
-    @classmethod
-    def join(cls, parts: list[Self]) -> Self:
-        """Stack blocks of genes."""
-        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
-    def log_likelihood(self, gain: Tensor) -> Tensor:
-        """Return the multivariate t log density, if a response takes `gain` (genes by any) from the sum of squares."""
-        squares = (self.gram[:, -1:, -1].float() - gain).clamp(min=0)
-        return self.normaliser[:, None] - self.df[:, None] / 2 * (self.prior_scatter[:, None] + squares).log()
+    types: frozenset[int]
+    boost: float = 1.0
 
     @property
-    def unchanged(self) -> Tensor:
-        """The log likelihood of no response, as a column."""
-        return self.log_likelihood(torch.zeros_like(self.df)[:, None])
+    def groups(self) -> list[Group]:
+        """The shared group if there is one, and then each type alone."""
+        alone = [Group(frozenset([k]), self.boost) for k in sorted(self.types)]
+        return [Group(self.types), *alone] if len(alone) > 1 else alone
 
 
-class Components(NamedTuple):
-    """Genes by groups by sizes. The posterior of each member's response has the members as a last axis."""
+class Terms(NamedTuple):
+    """A likelihood, and its products with the residual's pull and weight, which sum over components as it does."""
 
-    log_likelihood: Tensor
-    mean: Tensor
-    variance: Tensor
+    likelihood: np.ndarray
+    pull: np.ndarray
+    information: np.ndarray
 
 
-def components(evidence: Evidence, groups: Tensor) -> Components:
-    """Score the components in which the types of a group change by about one size, and the others not at all.
+class Evidence:
+    """The likelihoods of some genes under any group, computed once and scaled by a constant for each gene.
 
-    `groups` is groups by members, as numbers of types. If they hold the fraction `f` of a gene's reads and change by
-    `β`, the bulk changes by `log R`, with `R = 1 + f (e^β - 1)`. To first order in how `f` varies between samples,
-    that is `θ = log R + b (member - f)`, with `b = (e^β - 1) / R`.
+    With a `trend` (see `Components.slope_log_likelihood`) they include the slopes.
     """
-    fractions, sizes, n = evidence.fractions, SIZES.to(evidence.df.device), groups.shape[1]
-    members = torch.nn.functional.one_hot(groups, fractions.shape[1]).float()
-    f = fractions[:, groups].sum(2, keepdim=True).clamp(min=1e-9)
-    ratio, centred = 1 + f * sizes.expm1(), members.sum(1) - f
-    level, b, slope, spread = ratio.log(), sizes.expm1() / ratio, sizes.exp() / ratio, SPREAD * sizes
 
-    # The members depart from the size by `root @ z`, for a normal z that also carries the error of f.
-    identity, common = torch.eye(n, device=f.device), torch.full((n, n), 1 / n, device=f.device)
-    root = n**0.5 * common + OWN / SPREAD * (identity - common)
-    error = ((fractions[:, None] * centred / f).square() * evidence.profile_variance[:, None]).sum(2, keepdim=True)
-    scale = (slope * spread).square() + b.square() * error
-    # One direction of z changes R, and with it b: it moves θ by `along - c * centred`.
-    gradient = fractions[:, groups] @ root
-    length = gradient.square().sum(2, keepdim=True).add(1e-24).sqrt()
-    along, c = (gradient / length) @ root, b * length
+    def __init__(self, changes: Changes, trend: np.ndarray | None = None) -> None:
+        self.changes = changes
+        self.trend = trend
+        self._terms: dict[Group, Terms] = {}
+        self._classes: dict[frozenset[int], np.ndarray] = {}
+        every = Regime(frozenset(range(changes.n_types))).groups
+        components = [self.components(group) for group in every]
+        logs = [self._log_likelihood(each) for each in components]
+        unchanged, information = student(changes.change, changes.variance, changes.df)
+        self._top = np.max([unchanged, *(log.max(axis=1) for log in logs)], axis=0)
+        likelihood = np.exp(unchanged - self._top)
+        self.unchanged = Terms(likelihood, likelihood * information * changes.change, likelihood * information)
+        for group, each, log in zip(every, components, logs, strict=True):
+            self._terms[group] = self._scaled(each, log)
+        self.stray_shares = dict(zip(every, [1 / 2, *[1 / (2 * changes.n_types)] * changes.n_types], strict=True))
+        """A stray gene changes by any size alike: in all types, or in any one."""
+        self.stray = Terms(
+            *sum(share * np.mean(self.terms(group), axis=2) for group, share in self.stray_shares.items())
+        )
 
-    # θ moves along three directions, whose products with each other and with the data are the same at every size.
-    basis = torch.stack([torch.einsum("gnm,nmk->gnk", along, members), centred, torch.ones_like(centred)], 2)
-    matrix = evidence.gram.float()
-    weighed = (basis.flatten(1, 2) @ matrix[:, :-1]).unflatten(1, (-1, 3))
-    products = torch.cat([weighed[..., :-1] @ basis.mT, weighed[..., -1:]], 3)[..., None]
-    (aa, ac, a1, ay), (_, cc, c1, cy), (_, _, ones, y1) = (row.unbind(2) for row in products.unbind(2))
-    left_c, left_1 = cy - level * c1 - b * cc, y1 - level * ones - b * c1
-    gain, left = level * (y1 + left_1) + b * (cy + left_c), ay - level * a1 - b * ac - c * left_c
-    curvature, log_determinant = aa - c * (2 * ac - c * cc), torch.zeros_like(gain)
-    along, mean, uncertain = along[:, :, None], gain.new_zeros(()), gain.new_zeros(())
+    def components(self, group: Group) -> Components:
+        """Return a group's components."""
+        types = sorted(group.types)
+        return Components(self.changes if group.boost == 1 else self.changes.with_more_of(types, group.boost), types)
 
-    if n > 1:  # The other directions of z leave R as it is, so one rotation makes them independent at every size.
-        across = root - (gradient / length)[..., None] * along
-        block = across @ matrix[:, groups[:, :, None], groups[:, None]] @ across.mT
-        vectors = torch.linalg.eigh(block.detach().nan_to_num()).eigenvectors
-        block, across = vectors.mT @ block @ vectors, vectors.mT @ across
-        to_members = torch.cat([weighed[..., :-1], matrix[:, None, -1:, :-1].expand(-1, len(groups), -1, -1)], 2)
-        to_a, to_c, to_1, to_y = (torch.einsum("gnik,nmk->gnim", to_members, members) @ across.mT).split(1, 2)
-        to_left, to_main = to_y - level[..., None] * to_1 - b[..., None] * to_c, to_a - c[..., None] * to_c
-        values = block.diagonal(dim1=2, dim2=3)
-        growth = 1 + scale[..., None] * values.clamp(min=0)[:, :, None]
-        shrunk, log_determinant = scale[..., None] / growth, growth.log().sum(3)
-        mode, overlap = to_left * shrunk, to_main * shrunk
-        if block.requires_grad:  # These terms are zero. They stand in for the eigenvectors' unstable derivative.
-            mode, overlap = (x - x @ (block - values.diag_embed()) * shrunk for x in (mode, overlap))
-        gain, left = gain + (mode * to_left).sum(3), left - (mode * to_main).sum(3)
-        curvature = curvature - (overlap * to_main).sum(3)
-        with torch.no_grad():
-            along, mean, uncertain = along - overlap @ across, mode @ across, shrunk @ across.square()
+    def _log_likelihood(self, components: Components) -> np.ndarray:
+        if self.trend is None:
+            return components.log_likelihood
+        return components.log_likelihood + components.slope_log_likelihood(self.trend)
 
-    growth = 1 + scale * curvature.clamp(min=0)
-    step = left * scale / growth
-    log_likelihood = evidence.log_likelihood((gain + step * left).flatten(1)).view_as(gain)
-    log_likelihood = log_likelihood - (log_determinant + growth.log()) / 2
-    with torch.no_grad():
-        back, prior = (slope * spread.square() / scale)[..., None], root.square().sum(1)
-        learned = scale[..., None] * (prior - along.square() / growth[..., None]) - uncertain
-        variance = (spread.square()[:, None] * prior - back.square() * learned).clamp(min=1e-8)
-        return Components(log_likelihood, sizes[:, None] + back * (mean + step[..., None] * along), variance)
+    def _scaled(self, components: Components, log_likelihood: np.ndarray) -> Terms:
+        likelihood = np.exp((log_likelihood - self._top[:, None]).clip(-60, 60))  # Within single precision.
+        information = likelihood * components.information
+        return Terms(likelihood, information * components.residual, information)
+
+    def terms(self, group: Group) -> Terms:
+        """Return a group's terms, as genes by sizes."""
+        if group not in self._terms:
+            components = self.components(group)
+            self._terms[group] = self._scaled(components, self._log_likelihood(components))
+        return self._terms[group]
+
+    def classes(self, groups: list[Group]) -> np.ndarray:
+        """Return groups by genes: the class of the gene's expression in the group's types."""
+        for group in groups:
+            if group.types not in self._classes:
+                self._classes[group.types] = self.changes.level_class(sorted(group.types))
+        return np.array([self._classes[group.types] for group in groups], int).reshape(-1, len(self.changes))
 
 
-def default_groups(n_types: int, device: torch.device) -> list[Tensor]:
-    """Return each type alone, and all together."""
-    types = torch.arange(n_types, device=device)
-    return [types[:, None], types[None]]
+class Prior(NamedTuple):
+    """A gene's odds of a response of some size in some group are `rate × tilt × size`, against one for no change."""
+
+    groups: list[Group]
+    rates: np.ndarray
+    """One for each group."""
+    sizes: np.ndarray
+    """Groups by sizes. The types alone share one distribution, and the shared group has its own."""
+    tilt: np.ndarray
+    """One for each class of expression: a type is likelier to change the genes that it uses."""
+    stray: float
+    """The odds of a stray gene: one in the study may do anything."""
+
+    def odds(self, evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
+        """Return each gene's odds of a response in each group (groups by genes), and the sum of all its odds."""
+        odds = self.rates[:, None] * self.tilt[evidence.classes(self.groups)]
+        return odds, 1 + self.stray + odds.sum(axis=0)
+
+    def marginal(self, evidence: Evidence) -> Terms:
+        """Return each gene's likelihood, and the posterior means of its pull and its weight."""
+        odds, normaliser = self.odds(evidence)
+        sums = np.array(evidence.unchanged) + self.stray * np.array(evidence.stray)
+        for group, own, sizes in zip(self.groups, odds, self.sizes, strict=True):
+            sums += own * np.array([term @ sizes for term in evidence.terms(group)])
+        return Terms(sums[0] / normaliser, sums[1] / sums[0], sums[2] / sums[0])
 
 
-def log_likelihoods(evidence: Evidence, groups: list[Tensor]) -> Tensor:
-    """Return genes by components: no response, and then every size for each group in turn."""
-    return torch.cat([evidence.unchanged, *(components(evidence, g).log_likelihood.flatten(1) for g in groups)], 1)
+def fit_prior(evidence: Evidence, groups: list[Group], *, steps: int) -> Prior:
+    """Maximise the genes' marginal likelihood by EM. Each weight is scaled by its posterior over its prior count."""
+    stray = 1 / len(evidence.changes)
+    is_alone = np.array([len(group.types) == 1 for group in groups], bool)
+    n_classes = len(evidence.changes.level_bounds) + 1
+    prior = Prior(
+        groups,
+        rates=np.where(is_alone, 0.2 / max(is_alone.sum(), 1), 0.2).astype(np.float32),
+        sizes=np.full((len(groups), len(SIZES)), 1 / len(SIZES), np.float32),
+        tilt=np.ones(n_classes, np.float32),
+        stray=stray,
+    )
+    if not groups:
+        return prior
+    likelihoods = np.stack([evidence.terms(group).likelihood for group in groups])
+    classes = evidence.classes(groups)
+    for step in range(steps):
+        odds = prior.rates[:, None] * prior.tilt[classes]
+        joint = odds * (likelihoods @ prior.sizes[..., None])[..., 0]
+        total = evidence.unchanged.likelihood + joint.sum(axis=0) + stray * evidence.stray.likelihood
+        normaliser = 1 + odds.sum(axis=0) + stray
+        posterior = joint / total
+        expected = odds / normaliser
+
+        counts = prior.sizes * ((odds / total)[:, None] @ likelihoods)[:, 0]
+        counts[is_alone] = counts[is_alone].sum(axis=0)
+        unchanged = _ratio((evidence.unchanged.likelihood / total).sum(), (1 / normaliser).sum())
+        rates = prior.rates * _ratio(posterior.sum(axis=1), expected.sum(axis=1)) / unchanged
+        prior = prior._replace(rates=rates, sizes=normalised(counts + _PRIOR_GENES))
+        if step % 2:
+            found = np.bincount(classes.ravel(), posterior.ravel(), n_classes)
+            wanted = np.bincount(classes.ravel(), expected.ravel(), n_classes)
+            # The rates carry the total, and a class without genes keeps the mean tilt.
+            exposure = wanted * found.sum() / wanted.sum() / prior.tilt
+            prior = prior._replace(tilt=((found + 2) / (exposure + 2 / prior.tilt.mean())).astype(np.float32))
+    return prior
 
 
-def new_cells(evidence: Evidence, unchanged: Tensor, together: Tensor) -> Tensor:
-    """Return the likelihoods of a rise that comes from no known type, from those of a change in all types `together`.
+def _ratio(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return (found + _PRIOR_GENES) / (expected + _PRIOR_GENES)
 
-    Cells that appear only under treatment bring genes that the reference has hardly read, such as the cell cycle's.
-    """
-    return torch.lerp(unchanged, together[:, SIZES > 0], evidence.unseen[:, None])
+
+def fit_trend(evidence: Evidence, prior: Prior) -> np.ndarray:
+    """Return how the patients' strengths follow each type's log proportion: the slopes that all changed genes share."""
+    changes = evidence.changes
+    odds, normaliser = prior.odds(evidence)
+    total = prior.marginal(evidence).likelihood * normaliser
+    observed = np.zeros(changes.n_types)
+    predicted = np.zeros(changes.n_types)
+    information = 1.0
+    for group, own, sizes in zip(prior.groups, odds, prior.sizes, strict=True):
+        components = evidence.components(group)
+        effect = components.effect
+        weighted = evidence.terms(group).likelihood * sizes * (own / total)[:, None] * effect
+        observed += weighted.sum(axis=1) @ changes.slopes
+        weighted = weighted * changes.slope_precision[:, None]
+        predicted += (weighted * components.slope_size).sum(axis=1) @ components.slope_direction
+        information += (weighted * effect).sum()
+    slopes = np.linalg.pinv(changes.slope_information, rcond=1e-4, hermitian=True) @ observed
+    return ((slopes - predicted) / information).astype(np.float32)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from unbraid.buddi.data._study import Study, tensor
+from unbraid.buddi.mixture._constants import LEVEL
 from unbraid.buddi.mixture._module import BuDDIModule
-from unbraid.buddi.mixture._samples import SampleFit
-from unbraid.buddi.mixture._verdicts import LEVEL
+from unbraid.buddi.mixture._sample_fit import SampleFit
 
 _EXPRESSED_GENES = 5000
 _SHARE_UP = 0.7

@@ -1,60 +1,54 @@
-"""Where training starts. For the mixture that is the reference, with equal proportions and no factors."""
-
-import math
+"""Where training starts: the reference's profiles, and equal proportions."""
 
 import numpy as np
 import torch
-from scipy import stats
 
 from unbraid.buddi.data._study import Metadata, Study, tensor
 from unbraid.buddi.mixture._codes import Codes
-from unbraid.buddi.mixture._constants import N_WITHIN, TAIL_DF
+from unbraid.buddi.mixture._constants import N_WITHIN
 from unbraid.buddi.mixture._module import BuDDIModule
-
-
-def count_factors(study: Study, most: int) -> int:
-    """Return as many latent factors as the residuals can identify (Ledermann's bound), up to `most`."""
-    spare = max(len(study.compared) - study.design.matrix.shape[1], 0)
-    return min(most, int((2 * spare + 1 - math.sqrt(8 * spare + 1)) / 2))
 
 
 def to_cells(metadata: Metadata) -> torch.Tensor:
     """Return states by types: the cells of each type that a unit of each state's RNA stands for."""
-    return tensor(
-        (np.eye(len(metadata.cell_types)) * metadata.cell_sizes.mean() / metadata.cell_sizes)[metadata.type_of_state]
-    )
+    cells_per_rna = np.diag(metadata.cell_sizes.mean() / metadata.cell_sizes)
+    return tensor(cells_per_rna[metadata.type_of_state])
 
 
-@torch.no_grad()
 def load_reference(module: BuDDIModule, study: Study) -> None:
-    """Put the reference's profiles in a new module. The prior profile of unknown cells is the median state's."""
-    log_cpm, fitted = tensor(np.log(study.profiles.cpm)), torch.tensor(study.metadata.genes["selected"].to_numpy())
-    module.reference[:] = torch.cat([log_cpm, log_cpm.median(1, keepdim=True).values], 1)
-    module.reference_variance[:], module.to_cells[:] = tensor(study.profiles.variance), to_cells(study.metadata)
-    between_states = (log_cpm - log_cpm.roll(1, 1))[torch.from_numpy(study.informative)].abs().median()
-    module.type_scale.fill_(float(between_states) / stats.t.ppf(0.75, TAIL_DF) / math.sqrt(2))
-    module.unseen[:] = tensor(1 / (1 + study.profiles.counts.max(axis=1)))
-    module.markers[:], module.fitted[:] = torch.tensor(study.markers), fitted
-    traits = torch.stack([log_cpm.logsumexp(1), log_cpm.amax(1) - log_cpm.median(1).values], 1)
-    module.traits[:] = ((traits - traits[fitted].mean(0)) / (traits[fitted].std(0) + 1e-6)).clamp(-3, 3)
-    module.within[fitted] = torch.randn(int(fitted.sum()), len(study.metadata.cell_types), N_WITHIN) / 100
+    """Put the reference's profiles in a new module."""
+    module.profiles[:, :-1] = tensor(np.log(study.profiles.cpm))
+    module.profile_variance[:] = tensor(study.profiles.variance)
+    module.to_cells[:] = to_cells(study.metadata)
+    module.fitted[:] = torch.tensor(study.metadata.genes["selected"].to_numpy())
+    genes = np.flatnonzero(study.metadata.genes["selected"])
+    for number, reads in enumerate(study.donor_reads):
+        module.within[genes, number] = tensor(_directions_of_variation(reads[genes].toarray()))
 
 
-def new_codes(module: BuDDIModule, study: Study, n_factors: int) -> Codes:
-    """Return the codes of the training rows, before any training."""
-    genes, design = np.flatnonzero(study.metadata.genes["selected"]), study.design
-    logs = study.counts(study.compared, genes).log1p()
-    level = logs.mean(0)
-    depth = (logs - level).median(1).values + (level - module.reference.cpu()[genes].exp().mean(1).log()).median()
+def _directions_of_variation(reads: np.ndarray) -> np.ndarray:
+    """Return the leading directions in which one type's log expression varies, from its `reads` (genes by donors)."""
+    directions = np.zeros((len(reads), N_WITHIN))
+    reads = reads[:, reads.any(axis=0)]
+    if reads.shape[1] <= N_WITHIN:  # The directions would be those of single people.
+        return directions
+    expected = np.outer(reads.sum(axis=1), reads.sum(axis=0)) / reads.sum()
+    # A count of `expected` reads has that much information, so a shallow one is shrunk to no departure.
+    departures = np.log((reads + 1) / (expected + 1)) * expected / (expected + 1)
+    departures -= departures.mean(axis=1, keepdims=True)
+    axes, sizes, _ = np.linalg.svd(departures, full_matrices=False)
+    axes *= np.sign((axes**3).sum(axis=0))
+    return (axes * sizes)[:, :N_WITHIN] / np.sqrt(reads.shape[1] - 1)
+
+
+def new_codes(study: Study) -> Codes:
+    """Return the codes of the compared samples, before any training."""
+    design = study.design
+    depth = study.expression[study.compared] @ study.informative.astype(np.float32) * study.scale[study.compared]
     return Codes(
-        tensor(design.effects),
-        tensor(design.covariates),
-        torch.tensor(design.subjects),
-        torch.tensor(design.units),
-        depth,
+        tensor(design.matrix),
+        torch.from_numpy(design.controls),
+        tensor(depth),
         tensor(study.proportions[study.compared]),
-        n_states=len(study.metadata.states),
-        n_factors=n_factors,
-        n_pseudobulks=int(study.is_reference.sum()),
-        genes_per_marker=float((study.informative & ~study.markers).sum() / study.markers.sum()),
+        len(study.metadata.states),
     )

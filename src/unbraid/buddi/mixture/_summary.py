@@ -5,21 +5,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from unbraid._stats._bulk_test import compare_bulk
 from unbraid.buddi._results import Findings
-from unbraid.buddi.data._study import MIN_READS, Metadata, tensor
-from unbraid.buddi.mixture._analysis import Analysis, Answer, calibration
+from unbraid.buddi.data._study import Metadata, tensor
+from unbraid.buddi.mixture._analysis import Answer
+from unbraid.buddi.mixture._baseline import Baseline
 from unbraid.buddi.mixture._composition import compare_composition
+from unbraid.buddi.mixture._constants import LEVEL
 from unbraid.buddi.mixture._describe import MixtureDescription
-from unbraid.buddi.mixture._factors import principal_axes
-from unbraid.buddi.mixture._posterior import q_values
-from unbraid.buddi.mixture._verdicts import p_values, significant
+from unbraid.buddi.mixture._module import BuDDIModule
+from unbraid.buddi.mixture._posterior import Estimates
+from unbraid.buddi.mixture._verdicts import Verdicts
 from unbraid.pp import _keys
 
-UNKNOWN_COLUMNS = ["gene", "fraction", "cpm"]
+ANY_TYPE = "any"
 _RESPONSE_COLUMNS = ["contrast", "cell_type", "gene", "log2fc", "lower", "upper", "q"]
 
 
@@ -31,114 +32,152 @@ class MixtureFindings(Findings):
     """The controls' mean proportions of cells, by state and then unknown."""
     usual_misfit: float = math.nan
     calibrations: dict[int, list[Tensor]] = field(default_factory=dict)
-    """For each contrast, the offset and slope of each responding type's scores, and their SD in the controls."""
+    """For each contrast, the offset and slope of each scored type's strengths, and their SD in the controls."""
 
 
-def summarise(analysis: Analysis, answers: list[Answer], description: MixtureDescription) -> MixtureFindings:
+def summarise(
+    module: BuDDIModule, baseline: Baseline, answers: list[Answer], description: MixtureDescription
+) -> MixtureFindings:
     """Tabulate the `answers`, given the `description` of all bulk samples."""
-    study, metadata = analysis.study, analysis.study.metadata
+    study = baseline.study
+    metadata = study.metadata
     compared = np.isin(np.flatnonzero(study.is_bulk), study.compared)
-    states = description.tables["cells_states"][compared]
-    is_control = 1 - np.abs(study.design.effects).sum(axis=1).clip(max=1)
-    controls = torch.tensor(np.average(states, axis=0, weights=is_control)).float().clamp(min=1e-9)
-    tables, calibrations = {"unknown_markers": _unknown_markers(analysis)}, {}
-    parts: dict[str, list[pd.DataFrame]] = {"responses": [], "responders": [], "bulk": [], "composition": []}
-    for index, (name, answer) in enumerate(zip(metadata.contrast_names, answers, strict=True)):
-        contrast = answer.contrast
-        terms = [torch.ones_like(contrast.column), contrast.column, contrast.others, analysis.codes.covariates]
-        design, bulk = torch.column_stack(terms).double().cpu().numpy(), _bulk_changes(analysis, answer, terms)
-        unmeasured = bulk[~bulk["gene"].isin(metadata.genes.index[metadata.genes["measured"]])]
-        responses = _responses(analysis, answer, tables["unknown_markers"]["gene"])
-        found = {
-            "responses": pd.concat([responses, unmeasured.assign(cell_type=_keys.UNASSIGNED)])
-            if len(unmeasured)
-            else responses,
-            "responders": _responders(metadata, answer),
-            "bulk": bulk,
-            "composition": compare_composition(
-                description.tables[f"{metadata.shares_of}_states"][compared], metadata, design, study.design
-            ),
-        }
-        for key, table in found.items():
-            if "lower" in table and metadata.coding.unit < 0:
-                table[["lower", "upper"]] = table[["upper", "lower"]].to_numpy()
-            parts[key].append(table.assign(contrast=name)[["contrast", *table.columns]])
-        if description.scores and index in description.scores:
-            scores = description.scores[index][0][torch.from_numpy(compared)].to(contrast.column.device)
-            offset, slope, residuals = calibration(scores, contrast)
-            scatter = (tensor(is_control / is_control.sum()).to(residuals.device) @ residuals.square()).sqrt()
-            calibrations[index] = [offset.cpu(), slope.cpu(), scatter.cpu()]
-    if answers:
-        tables |= {key: pd.concat(own, ignore_index=True) for key, own in parts.items()}
-        tables["responses"] = tables["responses"][_RESPONSE_COLUMNS].astype(
-            dict.fromkeys(_RESPONSE_COLUMNS[:3], "category")
+    states = description.tables[f"{metadata.shares_of}_states"][compared]
+    parts = [_tabulate(baseline, answer, states) for answer in answers]
+    tables = {"unknown_markers": _unknown_markers(module, baseline)}
+    for key in parts[0] if parts else ():
+        named = {name: own[key] for name, own in zip(metadata.contrast_names, parts, strict=True)}
+        table = pd.concat(named, names=["contrast", None]).reset_index("contrast").reset_index(drop=True)
+        tables[key] = _per_unit(table, metadata.coding.unit)
+    if parts:
+        labels = dict.fromkeys(_RESPONSE_COLUMNS[:3], "category")
+        tables["responses"] = tables["responses"][_RESPONSE_COLUMNS].astype(labels)
+
+    calibrations = {
+        index: _calibrate(
+            strengths.numpy()[compared], _design_for(answers[index])[:, : 1 + module.n_effects], study.design.controls
         )
-    return MixtureFindings(tables, controls, float(description.tables["misfit"]["misfit"].median()), calibrations)
+        for index, (strengths, _) in description.scores.items()
+    }
+    controls = description.tables["cells_states"][compared][study.design.controls].mean()
+    misfit = float(description.tables["misfit"]["misfit"].median())
+    return MixtureFindings(tables, tensor(controls).clamp(min=1e-9), misfit, calibrations)
 
 
-def _responses(analysis: Analysis, answer: Answer, unknown_markers: pd.Series) -> pd.DataFrame:
-    """Lay out the posterior type by type, with the unknown cells for their own genes only."""
-    metadata, found = analysis.study.metadata, answer.posterior
-    rows = [[*metadata.cell_types, _keys.UNKNOWN], metadata.genes.index[analysis.genes.cpu().numpy()]]
-    logs = torch.stack([found.mean, found.lower, found.upper]).mT.flatten(1).T / math.log(2) / metadata.coding.unit
-    table = pd.DataFrame(
-        logs.numpy(), pd.MultiIndex.from_product(rows, names=["cell_type", "gene"]), ["log2fc", "lower", "upper"]
-    )
-    table = table.assign(q=found.false_sign.T.flatten().numpy()).reset_index()
-    table = table[(table["cell_type"] != _keys.UNKNOWN) | table["gene"].isin(unknown_markers)]
-    return table.assign(q=q_values(table["q"].to_numpy()))
+def _tabulate(baseline: Baseline, answer: Answer, states: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Return one contrast's tables."""
+    study = baseline.study
+    bulk = _bulk_changes(baseline, answer)
+    responses = _responses(baseline, answer)
+    unmeasured = bulk[~study.metadata.genes["measured"][bulk["gene"]].to_numpy()]
+    if len(unmeasured):
+        responses = pd.concat([responses, unmeasured.assign(cell_type=_keys.UNASSIGNED)])
+    composition = compare_composition(states, study.metadata, _design_for(answer), study.design, answer.shift_error)
+    return {
+        "responses": responses,
+        "regulation": _regulation(baseline, answer),
+        "responders": _responders(study.metadata, answer.verdicts),
+        "bulk": bulk,
+        "composition": composition,
+    }
 
 
-def _responders(metadata: Metadata, answer: Answer) -> pd.DataFrame:
-    """Lay out the verdicts."""
+def _per_unit(table: pd.DataFrame, unit: float) -> pd.DataFrame:
+    """Give fold changes per unit of a trend, which may run downwards."""
+    if "log2fc" in table:
+        source = ["log2fc", "lower", "upper"] if unit > 0 else ["log2fc", "upper", "lower"]
+        table[["log2fc", "lower", "upper"]] = table[source].to_numpy() / unit
+    return table
+
+
+def _design_for(answer: Answer) -> np.ndarray:
+    """Return the design with the contrast as its second column's coefficient. The covariates stay last."""
+    matrix = answer.measurement.regression.design.matrix.copy()
+    contrast = answer.measurement.comparison.contrast
+    effect = contrast.argmax()
+    matrix[:, contrast < 0] += matrix[:, [effect]]
+    return matrix[:, [0, effect, *(column for column in range(1, len(contrast)) if column != effect)]]
+
+
+def _columns(estimates: Estimates) -> dict[str, np.ndarray]:
+    """Lay out estimates in log2, type by type."""
+    logs = {"log2fc": estimates.mean, "lower": estimates.lower, "upper": estimates.upper}
+    return {name: values.T.ravel() / math.log(2) for name, values in logs.items()} | {"q": estimates.q.T.ravel()}
+
+
+def _type_names(baseline: Baseline) -> list[str]:
+    return baseline.study.metadata.cell_types + [_keys.UNKNOWN] * baseline.has_unknown
+
+
+def _responses(baseline: Baseline, answer: Answer) -> pd.DataFrame:
+    genes = baseline.study.metadata.genes.index[baseline.genes]
+    rows = pd.MultiIndex.from_product([_type_names(baseline), genes], names=["cell_type", "gene"])
+    return pd.DataFrame(_columns(answer.posterior.types), rows)[baseline.reported.T.ravel()].reset_index()
+
+
+def _regulation(baseline: Baseline, answer: Answer) -> pd.DataFrame:
+    """Lay out the tissue's changes. Only a call is placed, and only in a gene that the reference measured."""
+    genes = baseline.study.metadata.genes.iloc[baseline.genes]
+    table = pd.DataFrame({"gene": genes.index, **_columns(answer.posterior.tissue), "cell_types": ANY_TYPE})
+    sets = answer.posterior.sets
+    leaves_some_out = ~sets[:, : len(answer.verdicts.p)].all(axis=1)
+    placed = (table["q"].to_numpy() < LEVEL) & leaves_some_out & genes["measured"].to_numpy()
+    names = np.array(_type_names(baseline))
+    table.loc[placed, "cell_types"] = [" | ".join(names[members]) for members in sets[placed]]
+    return table
+
+
+def _responders(metadata: Metadata, verdicts: Verdicts) -> pd.DataFrame:
     types = metadata.cell_types
-    group = {k: " | ".join(types[j] for j in members) for members in answer.groups for k in members}
+    group = {k: " | ".join(types[j] for j in sorted(members)) for members in verdicts.groups for k in members}
     return pd.DataFrame(
         {
             "cell_type": types,
-            "responded": np.select(
-                [significant(answer.evidence).numpy(), answer.ruled_out.numpy()], ["yes", "no"], "undetermined"
-            ).astype(object),
+            "responded": np.select([verdicts.yes, verdicts.ruled_out], ["yes", "no"], "undetermined").astype(object),
             "group": [group.get(k, "") for k in range(len(types))],
-            "evidence": answer.evidence.double().numpy(),
-            "p": p_values(answer.evidence.double(), len(types)).numpy(),
+            "evidence": verdicts.evidence,
+            "p": verdicts.p,
         }
     )
 
 
-def _bulk_changes(analysis: Analysis, answer: Answer, terms: list[Tensor]) -> pd.DataFrame:
-    """Test the bulk as a whole, adjusted for the factors that are stronger than the average one (Kaiser's rule)."""
-    study, axes, contrast = analysis.study, principal_axes(analysis.factors), answer.contrast
-    strength = (analysis.factors @ axes).square().sum(0)
-    factors = (analysis.factors + contrast.column[:, None] * contrast.difference) @ axes
-    design = (
-        torch.column_stack([*terms, (factors * strength.rsqrt())[:, strength > strength.mean()]]).double().cpu().numpy()
-    )
-    if np.linalg.matrix_rank(pd.DataFrame(design).groupby(study.design.units).mean()) > study.design.units.max() - 2:
-        design = torch.column_stack(terms).double().cpu().numpy()
+def _bulk_changes(baseline: Baseline, answer: Answer) -> pd.DataFrame:
+    """Test the bulk as a whole, adjusted for the latent factors as far as chance set them apart."""
+    study = baseline.study
+    design = np.column_stack([_design_for(answer), answer.measurement.factors()])
     first, last = study.compared[[0, -1]]
-    values = (
-        study.expression[first : last + 1]
-        if last - first + 1 == len(study.compared)
-        else study.expression[study.compared]
-    )
-    table = compare_bulk(
-        values, design, study.design.subjects, np.eye(design.shape[1])[1], counts=study.metadata.unit == "counts"
-    )
-    table[["log2fc", "lower", "upper"]] /= study.metadata.coding.unit
+    is_one_run = last - first + 1 == len(study.compared)  # A slice takes no memory.
+    values = study.expression[first : last + 1] if is_one_run else study.expression[study.compared]
+    contrast = np.eye(design.shape[1])[1]
+    table = compare_bulk(values, design, study.design.subjects, contrast, counts=study.metadata.unit == "counts")
     return table.set_axis(study.metadata.genes.index.rename("gene")).dropna().reset_index()
 
 
-def _unknown_markers(analysis: Analysis) -> pd.DataFrame:
+def _unknown_markers(module: BuDDIModule, baseline: Baseline) -> pd.DataFrame:
     """List the well-read genes that get most of their reads from unknown cells."""
-    module, metadata, genes = analysis.module, analysis.study.metadata, analysis.genes
-    parts = (module.reference + module.correction + module.platform[:, None])[genes].exp().cpu() * module.usual.cpu()
+    parts = (
+        baseline.profiles
+        * baseline.proportions.mean(axis=0)
+        * module.platform[baseline.genes, None].exp().cpu().numpy()
+    )
     table = pd.DataFrame(
         {
-            "gene": metadata.genes.index[genes.cpu().numpy()],
-            "fraction": (parts[:, -1] / parts.sum(1)).numpy(),
-            "cpm": (1e6 * parts.sum(1) / parts.sum()).numpy(),
+            "gene": baseline.study.metadata.genes.index[baseline.genes],
+            "fraction": parts[:, -1] / parts.sum(axis=1),
+            "cpm": 1e6 * parts.sum(axis=1) / parts.sum(),
         }
     )
-    table = table[(table["fraction"] > 0.5) & (table["cpm"] * metadata.depth / 1e6 >= MIN_READS)]
-    return table.sort_values("fraction", ascending=False, ignore_index=True)
+    return table[baseline.marks_unknown].sort_values(["fraction", "cpm"], ascending=False, ignore_index=True)
+
+
+def _calibrate(strengths: np.ndarray, matrix: np.ndarray, controls: np.ndarray) -> list[Tensor]:
+    """Return an offset, a slope, and the controls' scatter, for `strengths` (samples by types).
+
+    Less the offset and over the slope, they average 0 in the contrast's baseline and 1 in its own samples.
+    """
+    coefficients = np.linalg.pinv(matrix) @ strengths
+    fitted = matrix @ coefficients
+    column = matrix[:, 1]
+    offset = (fitted - column[:, None] * coefficients[1])[column != 0].mean(axis=0)
+    scatter = np.sqrt(np.square(strengths - fitted)[controls].mean(axis=0))
+    return [tensor(offset), tensor(coefficients[1]), tensor(scatter)]

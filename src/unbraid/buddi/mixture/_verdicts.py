@@ -1,108 +1,91 @@
-"""Which cell types responded: split likelihood-ratio tests (Wasserman, Ramdas and Balakrishnan 2020)."""
+"""Whether each cell type responded."""
 
-import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from scipy.cluster import hierarchy
-from torch import Tensor
+from scipy import stats
 
-from unbraid.buddi.mixture._constants import NEGLIGIBLE, OWN_GENES, SIZES, TWOFOLD
-from unbraid.buddi.mixture._prior import Evidence, default_groups, log_likelihoods, new_cells
-from unbraid.buddi.mixture._weights import best_fit, fit_weights, relative
+from unbraid.buddi.mixture._constants import LEVEL, SIZES, SPREAD, TWOFOLD
+from unbraid.buddi.mixture._prior import Group, Regime
+from unbraid.buddi.mixture._regimes import Regimes
 
-LEVEL = 0.05
-_VALUES = 2_000_000
+_RULED_OUT = 0.02
+"""A `no` rules out a twofold change in this share of the well-read genes."""
 
 
-def score_groups(evidence: Evidence, groups: list[Tensor]) -> Tensor:
-    """Return the log likelihood of each component, computed a block of genes at a time."""
-    size = max(1, _VALUES // sum(group.numel() * max(len(SIZES), group.shape[1]) for group in groups))
-    blocks = torch.arange(len(evidence.df)).split(size)
-    return torch.cat([log_likelihoods(evidence[genes], groups) for genes in blocks])
+class Verdicts(NamedTuple):
+    """One entry for each known type."""
+
+    evidence: np.ndarray
+    """The log likelihood ratio against the type being silent."""
+    p: np.ndarray
+    """Adjusted over types."""
+    ruled_out: np.ndarray
+    groups: list[frozenset[int]]
+    """The smallest lineages that responded, though none of their types can be named."""
+
+    @property
+    def yes(self) -> np.ndarray:
+        """Flags the types that responded."""
+        return self.p < LEVEL
 
 
-class Hypotheses(NamedTuple):
-    """The components' relative likelihoods, for the question whether any type of a set responded."""
+def judge(regimes: Regimes, best: Regime, n_known: int) -> Verdicts:
+    """Test each type, and then the lineages in which no type is named. `best` is the most probable regime."""
+    tests = [_test(regimes, best, frozenset([k]), n_known) for k in range(n_known)]
+    evidence = np.array([test.evidence for test in tests])
+    p = np.array([test.p for test in tests])
+    silence = np.array([_evidence_of_silence(regimes, test.null, k) for k, test in enumerate(tests)])
+    ruled_out = (evidence < 0) & (silence > np.log(n_known / LEVEL))
 
-    free: Tensor
-    """Those that hold if the set is silent: its types change by negligible sizes at most, while the other types do
-    as they like, alone or together, and may switch on the set's own genes more often than others."""
-    tested: Tensor
-    """Those in which it responds."""
-
-    def log_e(self) -> Tensor:
-        """Return the evidence against silence. The alternative is learned on each half, and scored on the other."""
-        both, ratios = torch.cat(self, 1), []
-        for learn, score in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
-            learned = fit_weights(both[learn])[self.free.shape[1] :]
-            alternative = (1 - learned.sum()) * self.free[score] + (self.tested[score] @ learned)[:, None]
-            ratios.append(best_fit(alternative) - best_fit(self.free[score]))
-        return (torch.logaddexp(*ratios) - math.log(2)).float().cpu()
-
-    def log_e_of_silence(self) -> Tensor:
-        """Return the evidence against twofold changes or larger in the set with a weight of `RULED_OUT` or more."""
-        large = TWOFOLD[~NEGLIGIBLE].repeat(self.tested.shape[1] // int((~NEGLIGIBLE).sum()))
-        required = torch.nn.functional.pad(large, (self.free.shape[1], 0)).to(self.free.device)
-        return (best_fit(self.free) - best_fit(torch.cat(self, 1), required)).float().cpu()
+    answered = [frozenset([k]) for k in np.flatnonzero(p < LEVEL)]
+    groups = []
+    for node in regimes.lineages.nodes[regimes.lineages.n_types :]:
+        members = frozenset(k for k in node if k < n_known and not ruled_out[k])
+        is_open = len(members) > 1 and members & best.types and not any(types <= node for types in answered)
+        if is_open and _test(regimes, best, members, n_known).p < LEVEL:
+            answered.append(node)
+            groups.append(members)
+    return Verdicts(evidence, p, ruled_out, groups)
 
 
-def hypotheses(evidence: Evidence, sets: Sequence[Sequence[int]]) -> Iterator[Hypotheses]:
-    """Yield the hypotheses about each set of types."""
-    groups = default_groups(evidence.fractions.shape[1], evidence.df.device)
-    common = score_groups(evidence, groups)
-    for members in sets:
-        yield _hypotheses(evidence, common, members)[0]
+class _Test(NamedTuple):
+    evidence: float
+    p: float
+    null: Regime
 
 
-def both_ways(evidence: Evidence, sets: Sequence[Sequence[int]]) -> Tensor:
-    """Return two rows of log e-values: that a type of each set responded, and that none did."""
-    return torch.tensor([[own.log_e(), own.log_e_of_silence()] for own in hypotheses(evidence, sets)]).T
+def _test(regimes: Regimes, best: Regime, types: frozenset[int], n_tests: int) -> _Test:
+    """Compare the best regime that has any of `types` with the best in which they are silent.
+
+    The likelihood ratio is taken as an e-value, whose inverse bounds the p-value if genes are independent. They are
+    not, so its root is also referred to a normal with the variance that the people in the study give it.
+    """
+    everything = regimes.lineages.nodes[-1]
+    regimes.best([best.types | types], regimes.score)
+    alternative = max((regime for regime in regimes.fits if regime.types & types), key=regimes.score)
+    regimes.best([best.types - types, everything - types], regimes.score)
+    null = max((regime for regime in regimes.fits if not regime.types & types), key=regimes.score)
+    if regimes.score(alternative) - regimes.score(null) > np.log(n_tests / LEVEL):
+        null = regimes.climb(null, regimes.score, silent=types)
+
+    evidence = regimes.score(alternative) - regimes.score(null)
+    deviate = np.sqrt(2 * max(evidence, 0) / regimes.dependence(alternative, null))
+    p = max(np.exp(-max(evidence, 0)), stats.norm.sf(deviate))
+    return _Test(evidence, min(1.0, n_tests * p), null)
 
 
-def likelihood_of_silence(evidence: Evidence, k: int) -> Tensor:
-    """Return the largest log likelihood under which type `k` is silent."""
-    common = score_groups(evidence, default_groups(evidence.fractions.shape[1], evidence.df.device))
-    (free, _), log_scale = _hypotheses(evidence, common, [k])
-    return best_fit(free) + log_scale.double().sum()
+def _evidence_of_silence(regimes: Regimes, null: Regime, k: int) -> float:
+    """Return the log likelihood ratio of the `null` against type `k` responding, in the way that is hardest to see.
 
-
-def _hypotheses(evidence: Evidence, common: Tensor, members: Sequence[int]) -> tuple[Hypotheses, Tensor]:
-    """Sort the `common` components and the other types' shared ones. Also returns each gene's log scale."""
-    n_types, negligible = evidence.fractions.shape[1], NEGLIGIBLE.to(common.device)
-    types = torch.arange(n_types, device=common.device)
-    own = torch.isin(types, types.new_tensor(members))
-    logs = torch.cat([common, score_groups(evidence, [types[~own][None]])[:, 1:]], 1)
-    unchanged, by_group = relative(logs).tensor_split([1], 1)
-    alone, together, rest = by_group.unflatten(1, (-1, len(SIZES))).split([n_types, 1, 1], 1)
-    touching, others = torch.cat([alone[:, own], together], 1), torch.cat([alone[:, ~own], rest], 1)
-    appearing = new_cells(evidence, unchanged, together[:, 0])
-    free = torch.cat([unchanged, others.flatten(1), touching[..., negligible].flatten(1), appearing], 1)
-    usual, fraction = free @ fit_weights(free)[:, None], evidence.fractions[:, own].sum(1, keepdim=True)
-    steps = fraction > fraction.detach().quantile(1 - fraction.new_tensor(OWN_GENES))
-    switched_on = torch.where(steps[..., None], others[..., SIZES > 0].flatten(1)[:, None], usual[..., None])
-    free = torch.cat([free, switched_on.flatten(1)], 1)
-    tested = touching[..., ~negligible].flatten(1)
-    # One gene in the study may do anything, so that no verdict rests on one.
-    return Hypotheses(free + tested.mean(1, keepdim=True) / len(free), tested), logs.amax(1)
-
-
-def p_values(log_e: Tensor, n_tests: int) -> Tensor:
-    """Turn log e-values into p-values by Markov's inequality, with Bonferroni's correction."""
-    return (n_tests * (-log_e).exp()).clamp(max=1)
-
-
-def significant(log_e: Tensor) -> Tensor:
-    """Flag the types whose log e-values pass the test."""
-    return p_values(log_e, len(log_e)) < LEVEL
-
-
-def similar_sets(log_profiles: Tensor, types: list[int]) -> list[list[int]]:
-    """Return the nested clusters of `types` by their profiles (genes by types), the smallest first."""
-    if len(types) < 2:
-        return []
-    tree = hierarchy.linkage(log_profiles[:, types].T.cpu().numpy(), "average")
-    nodes = hierarchy.to_tree(tree, rd=True)[1][len(types) :]
-    return sorted((sorted(np.array(types)[node.pre_order()].tolist()) for node in nodes), key=len)
+    It may change some genes of its own twofold, or take part in the other types' response.
+    """
+    evidence = regimes.evidence
+    is_twofold = np.abs(np.log(np.abs(SIZES) / TWOFOLD)) < SPREAD
+    twofold = evidence.terms(Group(frozenset([k]))).likelihood[:, is_twofold].mean(axis=1)
+    silent = regimes.fit(null)
+    rivals = [(1 - _RULED_OUT) * silent.genes.likelihood + _RULED_OUT * twofold]
+    if null.types:
+        joined = [Group(null.types | {k}), *silent.prior.groups[1:]]
+        rivals.append(silent.prior._replace(groups=joined).marginal(evidence).likelihood)
+    return min(np.log(silent.genes.likelihood / rival).sum() for rival in rivals) / regimes.doubt

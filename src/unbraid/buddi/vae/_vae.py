@@ -1,6 +1,5 @@
 """The VAE, as the public class sees it."""
 
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -112,9 +111,7 @@ class DenseDecoder(Decoder):
         options = {"check_val_every_n_epoch": 1, "limit_val_batches": float(len(data.validation_rows) > 0)}
         return Training(plan, data, data.train_rows, data.validation_rows, options)
 
-    def conclude(
-        self, study: Study, describe_bulk: Callable[[], Description], checkpoint_dir: str | os.PathLike[str] | None
-    ) -> None:
+    def conclude(self, study: Study, describe_bulk: Callable[[], Description]) -> None:
         posteriors = self._posteriors(study)
         tables = {}
         if self.metadata.coding.names:

@@ -32,24 +32,24 @@ class SampleFit(NamedTuple):
 
 
 def response_terms(module: BuDDIModule, contrasts: list[int], *, by_type: bool = True) -> tuple[Tensor, Tensor]:
-    """List the responses that get a strength: each contrast's in each type that responded, and in the others together.
+    """List the responses that get a strength: each contrast's in each type that is scored, and in the others together.
 
     Returns the contrast of each, and its types as a mask.
     """
     terms = []
     for contrast in contrasts:
-        responded = module.responded[contrast]
-        alone = torch.eye(len(responded), dtype=torch.bool, device=responded.device)[responded]
-        terms += [(contrast, types) for types in (*(alone if by_type else responded[None]), ~responded)]
-    masks = torch.stack([types for _, types in terms]) if terms else module.responded[:0]
+        scored = module.scored[contrast]
+        alone = torch.eye(len(scored), dtype=torch.bool, device=scored.device)[scored]
+        terms += [(contrast, types) for types in (*(alone if by_type else scored[None]), ~scored)]
+    masks = torch.stack([types for _, types in terms]) if terms else module.scored[:0]
     return torch.tensor([contrast for contrast, _ in terms], dtype=torch.long, device=masks.device), masks
 
 
 def genes_to_fit(module: BuDDIModule, contrasts: list[int]) -> np.ndarray:
     """Return the genes of training, and half as many again in which the responses stand out most from the noise."""
-    weights = module.by_type((module.reference + module.usual.log()).softmax(1))[:, None]
-    change = (weights * module.response[:, contrasts] * module.responded[contrasts]).square().sum((1, 2))
-    clearest = (change / module.noise * (module.platform + module.reference.logsumexp(1)).sigmoid()).topk(
+    weights = module.by_type((module.profiles + module.usual.log()).softmax(1))[:, None]
+    change = (weights * module.response[:, contrasts] * module.scored[contrasts]).square().sum((1, 2))
+    clearest = (change / module.noise * (module.platform + module.profiles.logsumexp(1)).sigmoid()).topk(
         int(module.fitted.sum()) // 2
     )
     return np.union1d(module.fitted.nonzero()[:, 0].cpu(), clearest.indices[clearest.values > 0].cpu())
@@ -62,8 +62,8 @@ def fit_samples(
     """Fit `counts` (samples by `genes`), with a strength for each of the :func:`response_terms`."""
     numbers = torch.from_numpy(genes).to(module.device)
     responses = module.response[numbers][:, terms[0]] * terms[1]
-    loadings = _apart_from_responses(module, numbers, responses[:, (terms[1] & module.responded[terms[0]]).any(1)])
-    width = module.reference.shape[1] * 3 + module.loadings.shape[1] + responses.shape[1]
+    loadings = _apart_from_responses(module, numbers, responses[:, (terms[1] & module.scored[terms[0]]).any(1)])
+    width = module.profiles.shape[1] * 3 + module.loadings.shape[1] + responses.shape[1]
     size = max(1, _VALUES // (len(genes) * width))
     fits = [
         _fit(module, own.to(module.device).T, numbers, responses, loadings, known.to(module.device))
@@ -74,7 +74,7 @@ def fit_samples(
 
 def _apart_from_responses(module: BuDDIModule, genes: Tensor, responses: Tensor) -> Tensor:
     """Take the responses out of the loadings. Strengths that differ between samples were a factor in training."""
-    parts = module.by_type((module.reference + module.correction)[genes].exp() * module.usual)
+    parts = module.by_type(module.profiles[genes].exp() * module.usual)
     changes = (nn.functional.normalize(parts, p=1)[:, None] * responses.exp()).sum(2).log()
     loadings, weights = module.loadings[genes], module.noise[genes, None].rsqrt()
     return loadings - changes @ torch.linalg.pinv(changes * weights) @ (loadings * weights)
@@ -84,8 +84,8 @@ def _fit(
     module: BuDDIModule, counts: Tensor, genes: Tensor, responses: Tensor, loadings: Tensor, measured: Tensor
 ) -> SampleFit:
     """Take Gauss–Newton steps, reweighted for heavy tails, until none moves a sample by a twentieth of its error."""
-    n, n_states = counts.shape[1], module.reference.shape[1]
-    linear, counting = torch.cat([module.platform[genes, None], loadings], 1), module.log_scale["counting"].exp()
+    n, n_states = counts.shape[1], module.profiles.shape[1]
+    linear, counting = torch.cat([module.platform[genes, None], loadings], 1), module.counting
     sizes = [n_states, responses.shape[1], 1, loadings.shape[1]]
     # Strengths lie between the controls' 0 and the treated samples' 1, and the technology is the bulk's 1.
     centre, precision = (
@@ -158,7 +158,5 @@ def _within(module: BuDDIModule, genes: Tensor, fractions: Tensor, departure: Te
     """
     columns = (module.by_type(fractions)[..., :-1, None] * module.within[genes, None]).flatten(2).transpose(0, 1)
     weighted = (columns / variance.T[..., None]).mT
-    information = (
-        weighted @ columns + torch.eye(columns.shape[2], device=genes.device) / module.log_scale["within"].exp()
-    )
+    information = weighted @ columns + torch.eye(columns.shape[2], device=genes.device)
     return torch.linalg.solve(information, weighted @ departure.T[..., None])[..., 0]

@@ -1,0 +1,174 @@
+"""From the samples' residuals to each gene's change, adjusted for latent factors and for composition."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from unbraid.buddi.mixture._baseline import Baseline
+from unbraid.buddi.mixture._chance import due_to_chance
+from unbraid.buddi.mixture._changes import Changes, normalised
+from unbraid.buddi.mixture._constants import DRIFT, MISMATCH, TAIL_DF, TWOFOLD
+from unbraid.buddi.mixture._noise import Regression, find_factors
+
+_LEVEL_CLASSES = 6
+_STEPS = 12
+
+
+class Comparison(NamedTuple):
+    """One contrast of the design."""
+
+    contrast: np.ndarray
+    """A weight for each column of the design."""
+    treated: np.ndarray
+    """Each sample's value of the effect."""
+    untreated: np.ndarray
+    """Flags the samples that it is compared with."""
+    start: tuple[np.ndarray, np.ndarray] | None
+    """If those have a response themselves: that response, and the weight with which each sample has it."""
+
+
+class Measurement:
+    """Regresses every gene's residuals on the design and on latent factors.
+
+    The trained proportions come from markers, which a response can move. So their shift between the groups is
+    corrected from all genes: `shift` is that correction, in logs and by state.
+    """
+
+    def __init__(self, baseline: Baseline, comparison: Comparison, max_factors: int) -> None:
+        self.baseline = baseline
+        self.comparison = comparison
+        learning = baseline.residuals(baseline.learning, comparison.start)
+        self._sample_scale = np.median(learning - learning.mean(axis=1, keepdims=True), axis=0)
+        learning = learning - self._sample_scale
+        self.regression = Regression.fitted(baseline.study.design, comparison.contrast, learning)
+        self.axes = self._find_axes(learning, max_factors)
+        self._describe_composition()
+        self._regress_genes()
+        self.shift, observed, error = self._fit_shift_and_factors()
+        self.chance, self._chance_variance = due_to_chance(observed, error, self.regression.df)
+        self.common_noise = self._common_noise(learning)
+
+    def residuals(self, places: np.ndarray) -> np.ndarray:
+        """Return some genes' residuals in each sample, with the median gene's taken off."""
+        return self.baseline.residuals(places, self.comparison.start) - self._sample_scale
+
+    def _find_axes(self, learning: np.ndarray, most: int) -> np.ndarray:
+        """Return units by latent factors: the principal axes of the standardised residuals."""
+        df = self.regression.df
+        residuals = self.regression.residuals(learning)
+        variance, _ = self.baseline.moderated((residuals**2).sum(axis=1), df, self.baseline.learning)
+        return find_factors(residuals / np.sqrt(variance)[:, None], df, most)
+
+    def _describe_composition(self) -> None:
+        """Find each group's mean proportions, and each state's expression before the response."""
+        proportions = self.baseline.proportions
+        self.treated = self.regression.mean(proportions, np.abs(self.comparison.treated))
+        self.untreated = self.regression.mean(proportions, self.comparison.untreated)
+        self._profiles = self.baseline.profiles
+        if self.comparison.start is not None:
+            self._profiles = self._profiles * np.exp(self.comparison.start[0][:, self.baseline.type_of_state])
+
+    def _apart_from_factors(self, residuals: np.ndarray) -> np.ndarray:
+        return residuals - residuals @ self.axes @ self.axes.T
+
+    def _regress_genes(self) -> None:
+        """Find every gene's raw change, its loadings, its variance, and how its change follows the proportions."""
+        regression = self.regression
+        logs = np.log(self.baseline.by_type(self.baseline.proportions))
+        logs = logs - regression.mean(logs, np.abs(self.comparison.treated))
+        columns = self._apart_from_factors(regression.residuals(logs.T * self.comparison.treated))
+        parts = []
+        for block in self.baseline.blocks():
+            data = self.residuals(block)
+            residuals = regression.residuals(data)
+            left = self._apart_from_factors(residuals)
+            parts.append((regression.change(data), residuals @ self.axes, (left**2).sum(axis=1), left @ columns.T))
+        self.raw_change, loadings, squares, self._slopes = map(np.concatenate, zip(*parts, strict=True))
+        self._slope_information = columns @ columns.T
+        # On this scale, randomisation alone moves each factor by a standard normal amount.
+        self._loadings = loadings * np.sqrt(regression.unit_variance / regression.df)
+        self._spare_df = regression.df - self.axes.shape[1]
+        self._noise, self._df = self.baseline.moderated(squares, self._spare_df, slice(None))
+
+    def _sampling_variance(self, differences: np.ndarray) -> np.ndarray:
+        """Return the variance of a change that is adjusted for `differences` in the factors, by noisy loadings."""
+        inflation = 1 + differences @ differences / self.regression.df
+        return self._noise * self.regression.unit_variance * inflation + DRIFT**2
+
+    def shift_prior(self, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the gradient and the precision of the prior, under which no type's proportion is likely to change."""
+        n_states = len(shift)
+        precision = (np.eye(n_states) - 1 / n_states) / TWOFOLD**2
+        return -precision @ (np.log(self.treated / self.untreated) + shift), precision
+
+    def _fit_shift_and_factors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Regress the well-read genes' changes on their fractions and loadings, with Student's t errors.
+
+        Returns the shift, each factor's difference between the groups, and the variance of that difference.
+        """
+        genes = self.baseline.study.informative[self.baseline.genes]
+        parts = normalised(self._profiles[genes] * self.treated)
+        loadings = self._loadings[genes]
+        n_factors = loadings.shape[1]
+        shift = np.log(self.untreated / self.treated)
+        differences = np.zeros(n_factors)
+        excess = np.median(self.raw_change[genes] ** 2)
+        for _ in range(_STEPS):
+            total = parts @ np.exp(shift)
+            left = self.raw_change[genes] - np.log(total) - loadings @ differences
+            variance = self._sampling_variance(differences)[genes] + excess
+            weights = (TAIL_DF + 1) / (TAIL_DF * variance + left**2)
+            excess = max(excess + np.average((weights * left**2 - 1) * variance, weights=variance**-2), 0)
+
+            columns = np.column_stack([loadings, parts * np.exp(shift) / total[:, None]])
+            gradient = columns.T @ (weights * left)
+            information = columns.T @ (columns * weights[:, None])
+            prior_gradient, prior_precision = self.shift_prior(shift)
+            gradient[n_factors:] += prior_gradient
+            information[n_factors:, n_factors:] += prior_precision
+            covariance = np.linalg.pinv(information, hermitian=True)
+            step = covariance @ gradient
+            differences = differences + step[:n_factors]
+            shift = shift + step[n_factors:].clip(-TWOFOLD, TWOFOLD)
+        return shift, differences, covariance.diagonal()[:n_factors]
+
+    def _common_noise(self, learning: np.ndarray) -> np.ndarray:
+        """Return a root of the covariance of the learning genes' errors, as the people in the study show it."""
+        inflation = 1 + self.chance @ self.chance / self.regression.df
+        scale = np.sqrt(self.regression.unit_variance * inflation / self._spare_df)
+        left = self._apart_from_factors(self.regression.residuals(learning)) * scale
+        along_factors = self._loadings[self.baseline.learning] * np.sqrt(self._chance_variance)
+        return np.column_stack([left, along_factors]).astype(np.float32)
+
+    def factors(self) -> np.ndarray:
+        """Return samples by latent factors, with the differences between the groups that chance made."""
+        regression = self.regression
+        within_groups = (self.axes / np.sqrt(regression.precision)[:, None])[regression.design.units]
+        differences = self.chance * np.sqrt(regression.unit_variance / regression.df)
+        return within_groups + np.outer(self.comparison.treated, differences)
+
+    def changes(self) -> Changes:
+        """Return every gene's change at the present `shift`."""
+        baseline = self.baseline
+        parts = normalised(self._profiles * self.treated) * np.exp(self.shift)
+        states = normalised(parts)
+        # A poorly sampled profile makes a change of composition look like a response.
+        moved = states - normalised(self._profiles * self.untreated)
+        variance = self._sampling_variance(self.chance) + self._loadings**2 @ self._chance_variance
+        variance = variance + (moved**2 * (baseline.variance - MISMATCH**2).clip(max=1)).sum(axis=1)
+        fractions = baseline.by_type(states)
+        level = np.log1p(baseline.level)
+        arrays = {
+            "change": self.raw_change - self._loadings @ self.chance - np.log(parts.sum(axis=1)),
+            "variance": variance,
+            "fractions": normalised(fractions),
+            "fraction_variance": baseline.by_type(states * baseline.variance) / fractions,
+            "state_fractions": states,
+            "level": level,
+            "slopes": self._slopes / self._noise[:, None],
+            "slope_precision": 1 / self._noise,
+            "slope_information": self._slope_information,
+            "proportions": normalised(baseline.by_type(self.treated * np.exp(self.shift))),
+            "level_bounds": np.quantile(level[baseline.learning], np.arange(1, _LEVEL_CLASSES) / _LEVEL_CLASSES),
+        }
+        return Changes(df=self._df, **{name: values.astype(np.float32) for name, values in arrays.items()})
