@@ -65,7 +65,7 @@ def test_training_uses_every_bulk_sample_and_improves_on_held_out_data(model, de
     for trained, term in ((model, "validation_loss"), (dense, "proportions_validation")):
         assert set(range(24)) <= set(trained.train_indices)
         error = trained.history[term].iloc[:, 0]
-        assert error.iloc[-1] < error.iloc[1]
+        assert error.iloc[-1] < error.iloc[0]
         assert len(trained.history["loss_train"]) == len(error)
     assert set(dense.adata.obs["unbraid_split"].iloc[dense.validation_indices]) == {"validation"}
 

@@ -25,8 +25,8 @@ class Baseline:
         The numbers of the genes with reads. All other arrays have a row for each of these.
     learning
         The places among them of the genes from which factors and priors are learned.
-    profiles, variance
-        Each state's CPM, and the variance of its log in the bulk.
+    profiles, sampling_variance, variance
+        Each state's CPM, and the variance of its log in the reference and in the bulk.
     amounts
         Samples by states: the RNA of each, on the scale of the sample's reads.
     """
@@ -38,7 +38,8 @@ class Baseline:
         self.type_of_state = module.type_of_state.cpu().numpy()
         known = study.profiles.cpm[self.genes]
         self.profiles = np.column_stack([known, np.median(known, axis=1)])
-        self.variance = np.pad(study.profiles.variance[self.genes], [(0, 0), (0, 1)]) + MISMATCH**2
+        self.sampling_variance = np.column_stack([study.profiles.variance[self.genes], np.full(len(known), MISMATCH**2)])
+        self.variance = self.sampling_variance + MISMATCH**2
         with torch.no_grad():
             latent = module.inference(codes)
             amounts = (latent["level"] + latent["departures"]).exp() * codes.depth[:, None] / 1e6

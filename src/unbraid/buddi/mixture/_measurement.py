@@ -7,7 +7,7 @@ import numpy as np
 from unbraid.buddi.mixture._baseline import Baseline
 from unbraid.buddi.mixture._chance import due_to_chance
 from unbraid.buddi.mixture._changes import Changes, normalised
-from unbraid.buddi.mixture._constants import DRIFT, MISMATCH, TAIL_DF, TWOFOLD
+from unbraid.buddi.mixture._constants import DRIFT, TAIL_DF, TWOFOLD
 from unbraid.buddi.mixture._noise import Regression, find_factors
 
 _LEVEL_CLASSES = 6
@@ -155,7 +155,7 @@ class Measurement:
         # A poorly sampled profile makes a change of composition look like a response.
         moved = states - normalised(self._profiles * self.untreated)
         variance = self._sampling_variance(self.chance) + self._loadings**2 @ self._chance_variance
-        variance = variance + (moved**2 * (baseline.variance - MISMATCH**2).clip(max=1)).sum(axis=1)
+        variance = variance + (moved**2 * baseline.sampling_variance.clip(max=1)).sum(axis=1)
         fractions = baseline.by_type(states)
         level = np.log1p(baseline.level)
         arrays = {

@@ -30,7 +30,7 @@ def _directions_of_variation(reads: np.ndarray) -> np.ndarray:
     """Return the leading directions in which one type's log expression varies, from its `reads` (genes by donors)."""
     directions = np.zeros((len(reads), N_WITHIN))
     reads = reads[:, reads.any(axis=0)]
-    if reads.shape[1] <= N_WITHIN:  # The directions would be those of single people.
+    if reads.shape[1] <= N_WITHIN + 1:  # The directions would be those of single people.
         return directions
     expected = np.outer(reads.sum(axis=1), reads.sum(axis=0)) / reads.sum()
     # A count of `expected` reads has that much information, so a shallow one is shrunk to no departure.
@@ -38,7 +38,8 @@ def _directions_of_variation(reads: np.ndarray) -> np.ndarray:
     departures -= departures.mean(axis=1, keepdims=True)
     axes, sizes, _ = np.linalg.svd(departures, full_matrices=False)
     axes *= np.sign((axes**3).sum(axis=0))
-    return (axes * sizes)[:, :N_WITHIN] / np.sqrt(reads.shape[1] - 1)
+    noise = np.mean(sizes[N_WITHIN : reads.shape[1] - 1] ** 2)  # As in probabilistic PCA.
+    return axes[:, :N_WITHIN] * np.sqrt((sizes[:N_WITHIN] ** 2 - noise) / (reads.shape[1] - 1))
 
 
 def new_codes(study: Study) -> Codes:
