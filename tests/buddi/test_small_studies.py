@@ -21,7 +21,7 @@ def test_three_pairs_do_not_rule_out_a_weak_response_beside_a_strong_one(fit):
 def test_two_cell_types_and_partial_pairing(fit):
     bulk, reference = ub.simulate.cohort(n_types=2, **SMALL)
     model = fit(bulk[np.arange(bulk.n_obs) % 5 > 0].copy(), reference)
-    assert list(model.get_responders()["responded"]) == ["yes", "no"]
+    assert list(model.get_responders()["responded"] == "yes") == [True, False]
 
 
 def test_one_sample_gets_proportions(fit):

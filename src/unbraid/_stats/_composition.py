@@ -40,5 +40,7 @@ def compare_proportions(
     options = {"cov_type": "cluster", "cov_kwds": {"groups": subjects}} if n_subjects < len(logs) else {}
     fits = [OLS(column, design).fit(**options) for column in logs.T]
     change = np.array([fit.params[term] for fit in fits])
-    error = np.hypot([fit.bse[term] for fit in fits], shared_error)
+    # Rounding can make the variance of a constant proportion negative.
+    variance = np.array([fit.cov_params()[term, term] for fit in fits]).clip(min=0)
+    error = np.sqrt(variance + np.square(shared_error))
     return effect_table(change, error, min(fits[0].df_resid, n_subjects - 1))

@@ -17,7 +17,7 @@ from unbraid.buddi.mixture._verdicts import Verdicts, judge
 
 _SHIFT_STEPS = 3
 _TREND_STEPS = 3
-_AVERAGED_REGIMES = 6
+_AVERAGED_REGIMES = 8
 _EM_STEPS = 60
 
 

@@ -2,16 +2,19 @@
 
 import numpy as np
 import torch
+from scipy import optimize
 
 from unbraid._stats._moderation import moderate
 from unbraid.buddi.data._study import MIN_READS, Study, tensor
 from unbraid.buddi.mixture._codes import Codes
-from unbraid.buddi.mixture._constants import MISMATCH
+from unbraid.buddi.mixture._constants import BROAD, MISMATCH
 from unbraid.buddi.mixture._module import BuDDIModule, log_counts
-from unbraid.buddi.mixture._unknown import find_unknown
+from unbraid.buddi.mixture._unknown import UnknownCells, find_unknown
 
 _LEARNING_GENES = 4000
 _BLOCK_VALUES = 4_000_000
+_CORRECTIONS = 2
+_LEAST_KEPT = 0.1  # Keeps an amount positive.
 _TRACE = 1e-9
 """The odds that unknown cells are given where none are found, which keeps logs finite."""
 
@@ -25,8 +28,8 @@ class Baseline:
         The numbers of the genes with reads. All other arrays have a row for each of these.
     learning
         The places among them of the genes from which factors and priors are learned.
-    profiles, sampling_variance, variance
-        Each state's CPM, and the variance of its log in the reference and in the bulk.
+    profiles, variance
+        Each state's CPM, and the variance of its log in the bulk.
     amounts
         Samples by states: the RNA of each, on the scale of the sample's reads.
     """
@@ -38,8 +41,8 @@ class Baseline:
         self.type_of_state = module.type_of_state.cpu().numpy()
         known = study.profiles.cpm[self.genes]
         self.profiles = np.column_stack([known, np.median(known, axis=1)])
-        self.sampling_variance = np.column_stack([study.profiles.variance[self.genes], np.full(len(known), MISMATCH**2)])
-        self.variance = self.sampling_variance + MISMATCH**2
+        known_variance = study.profiles.variance[self.genes] + MISMATCH**2
+        self.variance = np.column_stack([known_variance, np.full(len(known), BROAD**2)])
         with torch.no_grad():
             latent = module.inference(codes)
             amounts = (latent["level"] + latent["departures"]).exp() * codes.depth[:, None] / 1e6
@@ -92,22 +95,36 @@ class Baseline:
         return log_counts(tensor(counts), tensor(expected)).numpy() - np.log(mixture)
 
     def _add_unknown(self) -> bool:
-        """Give unknown cells their amounts and their profile, and say whether there are any."""
+        """Give unknown cells their amounts and their profile, and say whether there are any.
+
+        Such cells express the markers a little, as the median type does, and training took that for more of the known
+        types. So their amounts are corrected, and the unknown cells measured again.
+        """
+        trained = self.amounts[:, :-1].copy()
+        markers = self.profiles[self.study.markers[self.genes]]
+        relative = markers / (markers[:, :-1] @ trained.mean(axis=0))[:, None]
+        mistaken_for = optimize.nnls(relative[:, :-1], relative[:, -1])[0]
+        found = self._find_unknown()
+        if found is None:
+            self.amounts[:, -1] = _TRACE * trained.sum(axis=1)
+            return False
+        for _ in range(_CORRECTIONS):
+            mistaken = np.outer(found.odds * self.amounts.sum(axis=1), mistaken_for)
+            self.amounts[:, :-1] = trained * (1 - mistaken / trained).clip(min=_LEAST_KEPT)
+            found = self._find_unknown() or found
+        typical = self.profiles @ self.proportions.mean(axis=0) / np.exp(np.log(found.odds).mean())
+        odds = np.concatenate([found.odds_of_genes(self.residuals(block)) for block in self.blocks()])
+        self.profiles[:, -1] = odds * typical
+        self.amounts[:, -1] = found.odds * self.amounts.sum(axis=1)
+        return True
+
+    def _find_unknown(self) -> UnknownCells | None:
         design = self.study.design
         well_read = np.flatnonzero(self.study.informative[self.genes])
         residuals = np.concatenate([self.residuals(block)[np.isin(block, well_read)] for block in self.blocks()])
         highest = self.profiles[well_read].max(axis=1)
         is_marker = self.study.markers[self.genes[well_read]]
-        found = find_unknown(residuals, is_marker, highest < np.median(highest), design.matrix, design.controls)
-        known = self.amounts.sum(axis=1)
-        if found is None:
-            self.amounts[:, -1] = _TRACE * known
-            return False
-        typical = self.profiles @ self.proportions.mean(axis=0) / np.exp(np.log(found.odds).mean())
-        odds = np.concatenate([found.odds_of_genes(self.residuals(block)) for block in self.blocks()])
-        self.profiles[:, -1] = odds * typical
-        self.amounts[:, -1] = found.odds * known
-        return True
+        return find_unknown(residuals, is_marker, highest < np.median(highest), design.matrix, design.controls)
 
     def moderated(self, squares: np.ndarray, df: int, places: np.ndarray | slice) -> tuple[np.ndarray, float]:
         """Shrink the variances behind the genes' sums of `squares`, and return their degrees of freedom too."""

@@ -11,6 +11,8 @@ from unbraid.buddi.mixture._constants import DRIFT, TAIL_DF, TWOFOLD
 from unbraid.buddi.mixture._noise import Regression, find_factors
 
 _LEVEL_CLASSES = 6
+_CLEAR = 4
+"""A change of this many standard errors is taken to be half real."""
 _STEPS = 12
 
 
@@ -53,11 +55,16 @@ class Measurement:
         return self.baseline.residuals(places, self.comparison.start) - self._sample_scale
 
     def _find_axes(self, learning: np.ndarray, most: int) -> np.ndarray:
-        """Return units by latent factors: the principal axes of the standardised residuals."""
+        """Return units by latent factors: the principal axes of the standardised residuals.
+
+        Genes that clearly change weigh less, or the patients' differences in response would become a factor.
+        """
         df = self.regression.df
         residuals = self.regression.residuals(learning)
         variance, _ = self.baseline.moderated((residuals**2).sum(axis=1), df, self.baseline.learning)
-        return find_factors(residuals / np.sqrt(variance)[:, None], df, most)
+        change = self.regression.change(learning)
+        clear_change = change**3 / (change**2 + _CLEAR**2 * variance * self.regression.unit_variance)
+        return find_factors(residuals / np.sqrt(variance + clear_change**2)[:, None], df, most)
 
     def _describe_composition(self) -> None:
         """Find each group's mean proportions, and each state's expression before the response."""
@@ -85,15 +92,18 @@ class Measurement:
             parts.append((regression.change(data), residuals @ self.axes, (left**2).sum(axis=1), left @ columns.T))
         self.raw_change, loadings, squares, self._slopes = map(np.concatenate, zip(*parts, strict=True))
         self._slope_information = columns @ columns.T
-        # On this scale, randomisation alone moves each factor by a standard normal amount.
-        self._loadings = loadings * np.sqrt(regression.unit_variance / regression.df)
+        # On this scale, randomisation alone moves each factor by about one.
+        self._factor_scale = regression.chance_of(self.axes)
+        self._loadings = loadings * self._factor_scale
         self._spare_df = regression.df - self.axes.shape[1]
         self._noise, self._df = self.baseline.moderated(squares, self._spare_df, slice(None))
 
+    def _unit_variance(self, differences: np.ndarray) -> float:
+        return self.regression.unit_variance + np.square(differences * self._factor_scale).sum()
+
     def _sampling_variance(self, differences: np.ndarray) -> np.ndarray:
         """Return the variance of a change that is adjusted for `differences` in the factors, by noisy loadings."""
-        inflation = 1 + differences @ differences / self.regression.df
-        return self._noise * self.regression.unit_variance * inflation + DRIFT**2
+        return self._noise * self._unit_variance(differences) + DRIFT**2
 
     def shift_prior(self, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the gradient and the precision of the prior, under which no type's proportion is likely to change."""
@@ -134,8 +144,7 @@ class Measurement:
 
     def _common_noise(self, learning: np.ndarray) -> np.ndarray:
         """Return a root of the covariance of the learning genes' errors, as the people in the study show it."""
-        inflation = 1 + self.chance @ self.chance / self.regression.df
-        scale = np.sqrt(self.regression.unit_variance * inflation / self._spare_df)
+        scale = np.sqrt(self._unit_variance(self.chance) / self._spare_df)
         left = self._apart_from_factors(self.regression.residuals(learning)) * scale
         along_factors = self._loadings[self.baseline.learning] * np.sqrt(self._chance_variance)
         return np.column_stack([left, along_factors]).astype(np.float32)
@@ -144,18 +153,24 @@ class Measurement:
         """Return samples by latent factors, with the differences between the groups that chance made."""
         regression = self.regression
         within_groups = (self.axes / np.sqrt(regression.precision)[:, None])[regression.design.units]
-        differences = self.chance * np.sqrt(regression.unit_variance / regression.df)
+        differences = self.chance * self._factor_scale
         return within_groups + np.outer(self.comparison.treated, differences)
+
+    def _shift_beyond_chance(self) -> np.ndarray:
+        """Return each state's log shift in proportion, less what the samples' scatter shows and so allows for."""
+        shift = np.log(normalised(self.treated * np.exp(self.shift)) / self.untreated)
+        chance = self.regression.variance(np.log(self.baseline.proportions.T)) * self.regression.unit_variance
+        return np.sign(shift) * np.sqrt((shift**2 - chance).clip(min=0))
 
     def changes(self) -> Changes:
         """Return every gene's change at the present `shift`."""
         baseline = self.baseline
         parts = normalised(self._profiles * self.treated) * np.exp(self.shift)
         states = normalised(parts)
-        # A poorly sampled profile makes a change of composition look like a response.
-        moved = states - normalised(self._profiles * self.untreated)
+        # A profile that is off makes a change of composition look like a response.
+        moved = states - normalised(parts / np.exp(self._shift_beyond_chance()))
         variance = self._sampling_variance(self.chance) + self._loadings**2 @ self._chance_variance
-        variance = variance + (moved**2 * baseline.sampling_variance.clip(max=1)).sum(axis=1)
+        variance = variance + (moved**2 * baseline.variance.clip(max=1)).sum(axis=1)
         fractions = baseline.by_type(states)
         level = np.log1p(baseline.level)
         arrays = {

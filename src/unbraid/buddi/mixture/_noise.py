@@ -105,6 +105,10 @@ class Regression:
         """The variance of the contrast, where the noise's is one."""
         return float(np.square(self.contrast @ self.solver).sum())
 
+    def chance_of(self, residuals: np.ndarray) -> np.ndarray:
+        """Return the SD of the contrast in each column of `residuals` (units by any), by the sandwich estimate."""
+        return np.sqrt(np.square(self.contrast @ self.solver) @ residuals**2 * len(residuals) / self.df)
+
     def change(self, data: np.ndarray) -> np.ndarray:
         """Return the contrast in each row of `data`."""
         return self.whiten(data) @ (self.contrast @ self.solver)

@@ -17,7 +17,7 @@ class Group(NamedTuple):
 
     types: frozenset[int]
     boost: float = 1.0
-    """By how much their proportion is higher than the markers said."""
+    """The ratio of their true proportion to the one that the markers gave."""
 
 
 class Regime(NamedTuple):

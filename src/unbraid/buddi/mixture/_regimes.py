@@ -12,7 +12,7 @@ from unbraid.buddi.mixture._prior import Evidence, Prior, Regime, Terms, fit_pri
 
 _TRUSTED_GENES = 200
 """However many genes change, they count for no more than this many when regimes are compared."""
-_BOOSTS = (1.0, 2.0, 4.0)
+_BOOSTS = (1.0, 2.0, 4.0, 0.5)
 _STEPS = 25
 
 
@@ -74,7 +74,7 @@ class Regimes:
         """List the regimes of some types.
 
         A type cannot lose more reads than it has. So if its proportion is too low, its deepest falls would need a
-        second type to respond. A lone type is therefore also tried at higher proportions.
+        second type to respond. A lone type is therefore also tried at other proportions.
         """
         return [Regime(types, boost) for boost in (_BOOSTS if len(types) == 1 else _BOOSTS[:1])]
 

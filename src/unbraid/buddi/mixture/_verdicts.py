@@ -78,14 +78,13 @@ def _test(regimes: Regimes, best: Regime, types: frozenset[int], n_tests: int) -
 def _evidence_of_silence(regimes: Regimes, null: Regime, k: int) -> float:
     """Return the log likelihood ratio of the `null` against type `k` responding, in the way that is hardest to see.
 
-    It may change some genes of its own twofold, or take part in the other types' response.
+    It may change some genes of its own twofold, or hold the response that the null gives to others.
     """
-    evidence = regimes.evidence
     is_twofold = np.abs(np.log(np.abs(SIZES) / TWOFOLD)) < SPREAD
-    twofold = evidence.terms(Group(frozenset([k]))).likelihood[:, is_twofold].mean(axis=1)
-    silent = regimes.fit(null)
-    rivals = [(1 - _RULED_OUT) * silent.genes.likelihood + _RULED_OUT * twofold]
-    if null.types:
-        joined = [Group(null.types | {k}), *silent.prior.groups[1:]]
-        rivals.append(silent.prior._replace(groups=joined).marginal(evidence).likelihood)
-    return min(np.log(silent.genes.likelihood / rival).sum() for rival in rivals) / regimes.doubt
+    twofold = regimes.evidence.terms(Group(frozenset([k]))).likelihood[:, is_twofold].mean(axis=1)
+    ratio = twofold / regimes.fit(null).genes.likelihood
+    against_own = -np.log1p(_RULED_OUT * (ratio - 1)).sum() / regimes.doubt
+    if not null.types:
+        return against_own
+    instead = regimes.best([frozenset([k])], regimes.score)
+    return min(against_own, (regimes.score(null) - regimes.score(instead)) / regimes.dependence(null, instead))
