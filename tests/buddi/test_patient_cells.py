@@ -46,15 +46,16 @@ def test_the_response_is_found_in_its_type_with_honest_errors():
     found = study(cells(donor_sd=0.3)).cell_responses["ill"]
     assert np.corrcoef(found.mean[:, 0], CHANGE)[0, 1] > 0.95
     assert found.mean[:, 1:].std() < 0.1  # The raw changes have 0.25.
-    errors = (found.mean[:, 0] - CHANGE) / np.sqrt(found.covariance[:, 0, 0])
-    assert (np.abs(errors) < 1.96).mean() > 0.9
+    errors = ((found.size[:, 0] - CHANGE) / np.sqrt(found.covariance[:, 0, 0]))[CHANGE != 0]
+    assert (np.abs(errors) < 1.96).mean() > 0.85
 
 
 def test_more_cells_of_the_same_donors_do_not_make_their_differences_a_response():
     reference = cells([("control", 4)], donor_sd=0.3, n_cells=100)
     reference.obs["condition"] = np.where(reference.obs["donor"].isin(["donor0", "donor1"]), "control", "ill")
     found = study(reference).cell_responses["ill"]
-    assert (np.abs(found.mean) > 2 * np.sqrt(found.covariance.diagonal(axis1=1, axis2=2))).mean() < 0.005
+    assert (found.changed > 0.95).mean() < 0.005
+    assert found.mean.std() < 0.05  # The raw changes have 0.3.
 
 
 def test_people_seen_in_both_conditions_are_compared_with_themselves():

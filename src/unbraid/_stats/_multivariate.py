@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import special
 
-_SCALES = 4.0 ** np.arange(-3, 4)
-"""Multiples of the prior's covariance. Their SDs are a factor of two apart, so that neighbours overlap."""
+_SCALES = np.append(1e-12, 4.0 ** np.arange(-2, 4))
+"""Multiples of the prior's covariance: none, and then SDs a factor of two apart, so that neighbours overlap."""
 _COVARIANCE_STEPS = 15
 _WEIGHT_STEPS = 5
 _BLOCK_VALUES = 2_000_000
@@ -32,6 +32,17 @@ class Measured(NamedTuple):
         return own[..., None] * np.eye(own.shape[1]) - common[..., None] * common[:, None]
 
 
+class Shrunk(NamedTuple):
+    """Each gene's posterior."""
+
+    changed: np.ndarray
+    """The probability of any effect."""
+    mean: np.ndarray
+    """Genes by columns, given that there is one."""
+    covariance: np.ndarray
+    """Genes by columns by columns, likewise."""
+
+
 class _Posterior:
     """Each gene's posterior under each scale, on axes along which its prior and its errors are both independent."""
 
@@ -49,14 +60,18 @@ class _Posterior:
         """Return genes by scales."""
         return special.softmax(self.log_likelihood + np.log(weights), axis=1)
 
+    def if_changed(self, weights: np.ndarray) -> np.ndarray:
+        """Return the same, given that the gene has an effect."""
+        return np.pad(special.softmax((self.log_likelihood + np.log(weights))[:, 1:], axis=1), [(0, 0), (1, 0)])
+
     def second_moments(self, weights: np.ndarray) -> np.ndarray:
         """Return `E[b b']` for each gene, summed over the scales with `weights` (genes by scales)."""
         of_means = (self.means * weights[..., None]).transpose(0, 2, 1) @ self.means
         return of_means + (self.axes * (weights[:, None] @ self.variances)) @ self.axes.transpose(0, 2, 1)
 
 
-def shrink_jointly(measured: Measured, learning: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each gene's posterior mean (genes by columns) and covariance (genes by columns by columns).
+def shrink_jointly(measured: Measured, learning: np.ndarray) -> Shrunk:
+    """Return each gene's posterior.
 
     A gene's effects are `b ~ N(0, s Σ)`, with its scale `s` from a grid. Σ and the grid's weights are fitted to the
     `learning` genes by EM (Bovy et al., 2011, Ann. Appl. Stat. 5:1657; Urbut et al., 2019, Nat. Genet. 51:187). So
@@ -64,15 +79,17 @@ def shrink_jointly(measured: Measured, learning: np.ndarray) -> tuple[np.ndarray
     """
     covariance, weights = _fit_prior(measured.of(learning))
     n_genes, n_columns = measured.estimate.shape
+    changed = np.zeros(n_genes, np.float32)
     means = np.zeros((n_genes, n_columns), np.float32)
     covariances = np.zeros((n_genes, n_columns, n_columns), np.float32)
     for block in np.array_split(np.arange(n_genes), covariances.size // _BLOCK_VALUES + 1):
         posterior = _Posterior(measured.of(block), covariance)
-        probabilities = posterior.probabilities(weights)
+        changed[block] = posterior.probabilities(weights)[:, 1:].sum(axis=1)
+        probabilities = posterior.if_changed(weights)
         mean = (probabilities[:, None] @ posterior.means)[:, 0]
         means[block] = mean
         covariances[block] = posterior.second_moments(probabilities) - mean[..., None] * mean[:, None]
-    return means, covariances
+    return Shrunk(changed, means, covariances)
 
 
 def _fit_prior(measured: Measured) -> tuple[np.ndarray, np.ndarray]:
@@ -85,5 +102,6 @@ def _fit_prior(measured: Measured) -> tuple[np.ndarray, np.ndarray]:
             probabilities = posterior.probabilities(weights)
             # One gene more, spread over the scales, keeps a large effect possible in the genes that were not seen.
             weights = (probabilities.sum(axis=0) + 1 / len(_SCALES)) / (len(probabilities) + 1)
-        covariance = posterior.second_moments(probabilities / _SCALES).mean(axis=0)
+        probabilities[:, 0] = 0
+        covariance = posterior.second_moments(probabilities / _SCALES).sum(axis=0) / probabilities.sum()
     return covariance, weights

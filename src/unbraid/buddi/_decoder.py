@@ -102,6 +102,10 @@ class Decoder(ABC):
         stays in its own condition.
         """
 
+    def score(self, samples: Samples, programmes: dict[str, dict[str, Tensor]]) -> pd.DataFrame:
+        """Return the table of patients' scores for given responses: genes' log fold changes, by name and cell type."""
+        refuse_uncertainty()
+
     def rehearse(
         self,
         study: Study,

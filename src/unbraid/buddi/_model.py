@@ -25,6 +25,7 @@ from unbraid.buddi._formats import migrate
 from unbraid.buddi._results import Description, Findings
 from unbraid.buddi.data._design import Condition
 from unbraid.buddi.data._fields import check_combined, register, without_absent_condition
+from unbraid.buddi.data._programmes import read_programmes
 from unbraid.buddi.data._review import review_study, stored_design
 from unbraid.buddi.data._samples import Samples, align, own_samples
 from unbraid.buddi.data._study import Metadata, Study, read_study, tensor
@@ -334,8 +335,13 @@ class BuDDI(SafeSaving):
                     "give the training data to `load`, or save with `save_anndata=True`."
                 )
             return self._describe()
+        return self._describe(self._samples(bulk))
+
+    def _samples(self, bulk: AnnData | None) -> Samples:
+        if bulk is None:
+            return self._own(self._study())
         samples = align(bulk, self._metadata, self.registry_["setup_args"]["layer"])
-        return self._describe(samples if self.adata is None else samples.with_measured(self._own(self._study())))
+        return samples if self.adata is None else samples.with_measured(self._own(self._study()))
 
     def _kind(self, of: str | None) -> str:
         if of not in (None, "RNA", self.shares_of):
@@ -531,16 +537,45 @@ class BuDDI(SafeSaving):
         """
         return self._table("composition")
 
-    def get_patient_scores(self, bulk: AnnData | None = None) -> pd.DataFrame:
+    def get_replication(self) -> pd.DataFrame:
+        """Return how much of each type's response in the reference's patients is found in the bulk.
+
+        This needs patients' cells in the reference, and conditions in the bulk: see :doc:`/patients`.
+
+        Returns
+        -------
+        `contrast`, `cell_type`, and the `agreement`, which is 1 for the same response and 0 for none of it, with its
+        90% interval from `lower` to `upper`. `replicates` is `yes` if the agreement is above 0 at 5% over all types,
+        `no` if it is not and the interval lies below one half, and otherwise `undetermined`.
+
+        Examples
+        --------
+        >>> buddi.get_replication()  # doctest: +SKIP
+        """
+        self._require_intervals()
+        if "replication" not in self._trained().tables:
+            raise InputError(
+                "A replication needs conditions in the bulk, and the cells of several patients and controls in the "
+                "reference. Give `condition_key` and `donor_key` to `pp.combine`."
+            )
+        return self._table("replication")
+
+    def get_patient_scores(self, bulk: AnnData | None = None, *, programme: Any = None) -> pd.DataFrame:
         """Return how strongly each sample shows the response of each type that responded.
 
         The training controls average 0 and the treated samples 1; with a trend, 1 is its far end. The response was
         fitted to the training samples, so their scores part the groups better than new samples' will.
 
+        A cohort with no conditions is scored for the responses in the reference's patients. There, and with a
+        `programme`, 0 is the average training sample or control, and 1 is one whole response more.
+
         Parameters
         ----------
         bulk
             New samples, which need no labels. By default the training samples.
+        programme
+            A response to score in place of the model's own: a :class:`~unbraid.StrastiveVI` model, its `genes.csv` as
+            a table, or genes by cell type with their log2 fold changes or signs, as in `{"B cells": {"CD69": 1}}`.
 
         Returns
         -------
@@ -553,6 +588,9 @@ class BuDDI(SafeSaving):
         1.0
         """
         self._require_intervals()
+        if programme is not None:
+            self._trained()
+            return self._decoder.score(self._samples(bulk), read_programmes(programme, self._metadata))
         description = self._results(bulk)
         if description is self._stored:  # Stored by a release that had no scores.
             description = self._describe()

@@ -27,7 +27,7 @@ def write_samples(model: ub.BuDDI, data: AnnData, folder: Path, *, new: bool) ->
         wide |= {"fit": model.get_fit(bulk), "factors": model.get_factors(bulk)}
         if model.has_states:
             wide["state_proportions"] = model.get_state_proportions(bulk)
-        if "responders" in data.uns["buddi"]:
+        if data.uns["buddi"].keys() & {"responders", "patients"}:
             write_table(model.get_patient_scores(bulk), folder / "patients.csv", append=True)
         intervals = model.get_proportion_intervals(bulk).assign(share_of=model.shares_of)
         write_table(intervals, folder / "proportion_intervals.csv", append=True)
@@ -52,6 +52,8 @@ def write_study(model: ub.BuDDI, data: AnnData, folder: Path, sets: dict[str, li
         tables["bulk_changes"] = model.differential_bulk_expression()
     if "regulation" in data.uns["buddi"]:
         tables["regulation"] = model.differential_regulation()
+    if "replication" in data.uns["buddi"]:
+        tables["replication"] = model.get_replication()
     if sets is not None:
         tables["pathways"] = ub.tl.response_pathways(data, sets)
     for name, table in tables.items():

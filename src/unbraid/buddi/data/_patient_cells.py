@@ -23,13 +23,20 @@ _NOBODY = ["reference", "unknown"]
 class CellResponse:
     """The posterior of the cells' log fold changes."""
 
-    mean: np.ndarray
-    """Genes by types."""
+    changed: np.ndarray
+    """The probability that each gene changed in any type."""
+    size: np.ndarray
+    """Genes by types: the mean, if it did."""
     covariance: np.ndarray
-    """Genes by types by types."""
+    """Genes by types by types, likewise."""
     compared: np.ndarray
     """Flags the types with cells in both conditions. The others' responses follow from theirs."""
     donors: list[str]
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Genes by types."""
+        return self.changed[:, None] * self.size
 
 
 @dataclass(frozen=True)
@@ -120,12 +127,12 @@ def read_patient_cells(
         sums = _sums(adata, comparison, list(states.index))
         if not _replicated(sums):
             continue
-        mean, covariance = shrink_jointly(measure_changes(sums), drawn)
+        changed, size, covariance = shrink_jointly(measure_changes(sums), drawn)
         compared = member[[each is not None for each in sums]].any(axis=0)
         donors = cell_donors(adata, comparison)
-        found[comparison] = CellResponse(mean @ to_types, to_types.T @ covariance @ to_types, compared, donors)
+        found[comparison] = CellResponse(changed, size @ to_types, to_types.T @ covariance @ to_types, compared, donors)
         if comparison.baseline == control:
-            by_state |= dict.fromkeys(comparison.levels, mean)
+            by_state |= dict.fromkeys(comparison.levels, changed[:, None] * size)
     return PatientCells({name: found[each] for name, each in comparisons.items() if each in found}, by_state)
 
 

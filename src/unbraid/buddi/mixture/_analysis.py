@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unbraid.buddi.data._patient_cells import CellResponse
 from unbraid.buddi.data._study import Study
 from unbraid.buddi.mixture._baseline import Baseline
 from unbraid.buddi.mixture._changes import Changes, normalised
 from unbraid.buddi.mixture._constants import TWOFOLD
 from unbraid.buddi.mixture._lineages import Lineages
 from unbraid.buddi.mixture._measurement import Comparison, Measurement
+from unbraid.buddi.mixture._patients import joint_posterior
 from unbraid.buddi.mixture._posterior import Posterior, find_posterior
 from unbraid.buddi.mixture._prior import Evidence, Group, Prior, Regime, fit_prior, fit_trend
 from unbraid.buddi.mixture._regimes import Regimes
+from unbraid.buddi.mixture._replication import Replication, replicate
 from unbraid.buddi.mixture._verdicts import Verdicts, judge
 
 _SHIFT_STEPS = 3
@@ -32,6 +35,8 @@ class Answer(NamedTuple):
     posterior: Posterior
     shift_error: np.ndarray
     """For each state, the SD of the error in its log shift that all samples share."""
+    replication: Replication | None = None
+    """Of the response in the reference's patients, if it has any."""
 
     @property
     def response(self) -> np.ndarray:
@@ -46,10 +51,23 @@ def analyse(baseline: Baseline, max_factors: int) -> list[Answer]:
     profiles = baseline.by_type(baseline.profiles * proportions) / baseline.by_type(proportions)
     lineages = Lineages(profiles[baseline.learning])
     answers: list[Answer] = []
-    for effect, against in baseline.study.metadata.comparisons:
+    metadata = baseline.study.metadata
+    for name, (effect, against) in zip(metadata.contrast_names, metadata.comparisons, strict=True):
         comparison = _comparison(baseline.study, effect, against, answers)
-        answers.append(_answer(Measurement(baseline, comparison, max_factors), lineages))
+        answer = _answer(Measurement(baseline, comparison, max_factors), lineages)
+        cells = baseline.study.cell_responses.get(name)
+        answers.append(answer if cells is None else _with_patients(answer, cells))
     return answers
+
+
+def _with_patients(answer: Answer, cells: CellResponse) -> Answer:
+    """Name the types whose cells' response replicates. The cells inform the genes only if it does."""
+    replication = replicate(answer.measurement, answer.changes, cells)
+    answer = answer._replace(replication=replication, verdicts=answer.verdicts.either(replication.p))
+    if not replication.holds:
+        return answer
+    posterior = joint_posterior(answer.measurement, cells, replication, answer.verdicts.yes)
+    return answer._replace(posterior=posterior, changes=answer.measurement.changes())
 
 
 def _comparison(study: Study, effect: int, against: int | None, earlier: list[Answer]) -> Comparison:

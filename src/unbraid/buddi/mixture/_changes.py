@@ -74,14 +74,6 @@ class Changes:
         scale[types] = factor
         return replace(self, fractions=normalised(self.fractions * scale))
 
-    def beyond(self, offset: np.ndarray) -> Self:
-        """Return what is left once the types have changed by `offset`, in natural logs."""
-        parts = self.fractions * np.exp(offset).astype(np.float32)
-        fractions = normalised(parts)
-        explained = (fractions - self.fractions) @ self.slope_information * self.slope_precision[:, None]
-        change = self.change - np.log(parts.sum(axis=1))
-        return replace(self, change=change, fractions=fractions, slopes=self.slopes - explained)
-
 
 def normalised(parts: np.ndarray) -> np.ndarray:
     """Scale the last axis to sum to one."""

@@ -24,6 +24,7 @@ from unbraid.buddi.mixture._expression import MixtureComposer
 from unbraid.buddi.mixture._gene_terms import store_gene_terms
 from unbraid.buddi.mixture._module import BuDDIModule
 from unbraid.buddi.mixture._plan import BuDDIPlan
+from unbraid.buddi.mixture._scores import Programme, cell_programmes, score_programmes
 from unbraid.buddi.mixture._splitter import STEPS_PER_EPOCH, MixtureSplitter
 from unbraid.buddi.mixture._start import load_reference, new_codes
 from unbraid.buddi.mixture._summary import MixtureFindings, summarise
@@ -51,6 +52,7 @@ class MixtureDecoder(Decoder):
         self.metadata = metadata
         self.n_loadings = n_loadings
         self.codes: Codes | None = None
+        self.programmes: dict[str, Programme] = {}
         sizes = len(metadata.genes), len(metadata.coding.names), len(metadata.contrast_names), n_loadings
         self.module = module_cls(torch.tensor(metadata.type_of_state), *sizes)
 
@@ -97,12 +99,19 @@ class MixtureDecoder(Decoder):
         store_gene_terms(self.module, self.codes, baseline, answers)
         self.module.to(device)
         self.codes.to(device)
+        self.programmes = {} if answers else cell_programmes(study)
         description = describe_bulk()
         assert isinstance(description, MixtureDescription)
         self.findings = summarise(self.module, baseline, answers, description)
 
     def describe(self, samples: Samples) -> MixtureDescription:
-        return describe_mixture(self.module, self.metadata, samples)
+        description = describe_mixture(self.module, self.metadata, samples)
+        if self.programmes:
+            description.tables["patients"] = self.score(samples, self.programmes)
+        return description
+
+    def score(self, samples: Samples, programmes: dict[str, Programme]) -> pd.DataFrame:
+        return score_programmes(self.module, self.metadata.cell_types, samples, programmes)
 
     def sample_tables(self, description: Description) -> dict[str, pd.DataFrame]:
         assert self.findings is not None
@@ -110,7 +119,9 @@ class MixtureDecoder(Decoder):
         fit = description.tables["misfit"].assign(unknown=description.tables[self.metadata.shares_of][_keys.UNKNOWN])
         fit["poor_fit"] = (fit["misfit"] > limit) | (fit["unknown"] > _POOR_UNKNOWN)
         tables = {"fit": fit.rename_axis("sample")}
-        if isinstance(description, MixtureDescription):  # A file of format 1 stored no scores.
+        if "patients" in description.tables:
+            tables["patients"] = description.tables["patients"].copy()
+        elif isinstance(description, MixtureDescription):  # A file of format 1 stored no scores.
             tables["patients"] = patient_table(description, self.module, self.metadata, self.findings.calibrations)
         return tables
 
@@ -144,12 +155,17 @@ class MixtureDecoder(Decoder):
         return _rehearsal.judge(found["responders"], found["responses"], contrast, name, planted)
 
     def saved_state(self) -> dict[str, Any]:
-        return {"n_loadings": self.n_loadings, "findings": self.findings and asdict(self.findings)}
+        return {
+            "n_loadings": self.n_loadings,
+            "programmes": self.programmes,
+            "findings": self.findings and asdict(self.findings),
+        }
 
     @classmethod
     def from_saved_state(
         cls, state: dict[str, Any], metadata: Metadata, options: dict[str, Any], module_cls: type
     ) -> Self:
         decoder = cls(metadata, state["n_loadings"], module_cls)
+        decoder.programmes = state.get("programmes", {})
         decoder.findings = state["findings"] and MixtureFindings(**state["findings"])
         return decoder

@@ -58,29 +58,33 @@ class Normals(NamedTuple):
 
 
 def find_posterior(
-    changes: Changes,
-    priors: list[tuple[Prior, float]],
-    trend: np.ndarray,
-    reported: np.ndarray,
-    offset: np.ndarray | None = None,
-    offset_variance: np.ndarray | None = None,
+    changes: Changes, priors: list[tuple[Prior, float]], trend: np.ndarray, reported: np.ndarray
 ) -> Posterior:
-    """Average over the regimes' `priors`, each with its probability, the most probable first.
+    """Average over the regimes' `priors`, each with its probability, the most probable first."""
+    mixtures, alone = zip(
+        *(_mix(Evidence(changes[block], trend), priors) for block in _blocks(changes.fractions)), strict=True
+    )
+    for group in priors[0][0].groups[:1]:
+        changes = changes.with_more_of(sorted(group.types), group.boost)
+    normals = Normals(*map(np.concatenate, zip(*mixtures, strict=True)))
+    return summarise_normals(normals, np.concatenate(alone), changes.fractions, reported, _SUBSTANTIAL)
 
-    `reported` flags the genes and types among which the FDR is counted. If part of the responses is known from
-    elsewhere, as an `offset` with a variance (genes by types), `changes` are those beyond it.
+
+def _blocks(fractions: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(np.arange(len(fractions)), fractions.size * len(SIZES) // _BLOCK_VALUES + 1)
+
+
+def summarise_normals(
+    normals: Normals, alone: np.ndarray, fractions: np.ndarray, reported: np.ndarray, substantial: np.ndarray
+) -> Posterior:
+    """Report a posterior of genes by types and then the tissue.
+
+    `alone` is the probability that a type changed by itself, and `reported` flags the genes and types among which the
+    FDR is counted. `substantial` flags the components, after the first, that bound a gene which is not called.
     """
-    blocks = np.array_split(np.arange(len(changes)), len(changes) * changes.n_types * len(SIZES) // _BLOCK_VALUES + 1)
-    mixtures = []
-    alone = []
-    for block in blocks:
-        normals, own = _mix(Evidence(changes[block], trend), priors)
-        if offset is not None and offset_variance is not None:
-            normals = _with_offset(normals, changes.fractions[block], offset[block], offset_variance[block])
-        mixtures.append(normals)
-        alone.append(own)
-
-    mean = np.concatenate([(each.weight * each.mean).sum(axis=2) for each in mixtures])
+    blocks = _blocks(fractions)
+    mixtures = [Normals(*(values[block] for values in normals)) for block in blocks]
+    mean = (normals.weight * normals.mean).sum(axis=2)
     falls = np.concatenate([each.cdf(-NEGLIGIBLE) for each in mixtures])
     rises = np.concatenate([1 - each.cdf(NEGLIGIBLE) for each in mixtures])
     wrong = 1 - np.where(mean > 0, rises, falls)
@@ -88,15 +92,15 @@ def find_posterior(
     q[:, :-1][reported] = q_values(wrong[:, :-1][reported])
     q[:, -1] = q_values(wrong[:, -1])
 
-    for group in priors[0][0].groups[:1]:
-        changes = changes.with_more_of(sorted(group.types), group.boost)
-    fractions = changes.fractions if offset is None else normalised(changes.fractions * np.exp(-offset))
     mean[:, :-1] = _add_up(mean[:, :-1], fractions, mean[:, -1])
-    bounds = [_interval(each, mean[block], q[block] < LEVEL) for each, block in zip(mixtures, blocks, strict=True)]
+    bounds = [
+        _interval(each, mean[block], q[block] < LEVEL, substantial)
+        for each, block in zip(mixtures, blocks, strict=True)
+    ]
     estimates = [mean, *np.concatenate(bounds, axis=1), q]
 
     along = np.where(mean[:, -1:] > 0, rises, falls)
-    sets = _smallest_sets(along[:, :-1], np.minimum(np.concatenate(alone), along[:, :-1]), along[:, -1])
+    sets = _smallest_sets(along[:, :-1], np.minimum(alone, along[:, :-1]), along[:, -1])
     return Posterior(
         Estimates(*(values[:, :-1] for values in estimates)), Estimates(*(values[:, -1] for values in estimates)), sets
     )
@@ -146,14 +150,6 @@ def _mix(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tuple[Normals
     return Normals(*(values.astype(np.float32) for values in (weight, mean, sd))), alone
 
 
-def _with_offset(normals: Normals, fractions: np.ndarray, offset: np.ndarray, variance: np.ndarray) -> Normals:
-    """Add the known part of each type's response, and what it does to the tissue. The bulk measures the latter."""
-    of_tissue = -np.log((fractions * np.exp(-offset)).sum(axis=1))
-    offset = np.column_stack([offset, of_tissue]).astype(np.float32)
-    variance = np.column_stack([variance, (fractions**2 * variance).sum(axis=1)]).astype(np.float32)
-    return Normals(normals.weight, normals.mean + offset[..., None], np.sqrt(normals.sd**2 + variance[..., None]))
-
-
 def q_values(wrong: np.ndarray) -> np.ndarray:
     """Return the mean probability of being `wrong` among the calls that are at least as sure."""
     ordered = np.sort(wrong.clip(0, 1))
@@ -175,14 +171,14 @@ def _add_up(mean: np.ndarray, fractions: np.ndarray, tissue: np.ndarray) -> np.n
     return mean + stretch * direction
 
 
-def _interval(normals: Normals, estimate: np.ndarray, is_call: np.ndarray) -> np.ndarray:
+def _interval(normals: Normals, estimate: np.ndarray, is_call: np.ndarray, substantial: np.ndarray) -> np.ndarray:
     """Return the bounds, given that the gene did change: in the direction of a call, or else substantially.
 
     Most genes do not change, so the plain interval of a gene about which the data say little would be zero alone.
     """
     weight = normals.weight.copy()
-    weight[..., 0] *= normals.mean[..., 0] != 0
-    weight[..., 1:] *= is_call[..., None] | _SUBSTANTIAL
+    weight[..., 0] = 0
+    weight[..., 1:] *= is_call[..., None] | substantial
     changed = normals._replace(weight=normalised(weight + np.float32(1e-35)))
     start = np.where(is_call & (estimate > 0), changed.cdf(NEGLIGIBLE), 0)
     end = np.where(is_call & (estimate < 0), changed.cdf(-NEGLIGIBLE), 1)

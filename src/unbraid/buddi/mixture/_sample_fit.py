@@ -47,26 +47,46 @@ def response_terms(module: BuDDIModule, contrasts: list[int], *, by_type: bool =
 
 def genes_to_fit(module: BuDDIModule, contrasts: list[int]) -> np.ndarray:
     """Return the genes of training, and half as many again in which the responses stand out most from the noise."""
+    return genes_for(module, module.response[:, contrasts] * module.scored[contrasts])
+
+
+def genes_for(module: BuDDIModule, responses: Tensor) -> np.ndarray:
+    """Do as :func:`genes_to_fit` for any `responses`: genes by any by types."""
     weights = module.by_type((module.profiles + module.usual.log()).softmax(1))[:, None]
-    change = (weights * module.response[:, contrasts] * module.scored[contrasts]).square().sum((1, 2))
+    change = (weights * responses).square().sum((1, 2))
     clearest = (change / module.noise * (module.platform + module.profiles.logsumexp(1)).sigmoid()).topk(
         int(module.fitted.sum()) // 2
     )
     return np.union1d(module.fitted.nonzero()[:, 0].cpu(), clearest.indices[clearest.values > 0].cpu())
 
 
-@torch.no_grad()
 def fit_samples(
     module: BuDDIModule, counts: Tensor, genes: np.ndarray, terms: tuple[Tensor, Tensor], measured: Tensor
 ) -> SampleFit:
     """Fit `counts` (samples by `genes`), with a strength for each of the :func:`response_terms`."""
+    responses = module.response[genes][:, terms[0]] * terms[1]
+    is_scored = (terms[1] & module.scored[terms[0]]).any(1)
+    # Strengths lie between the controls' 0 and the treated samples' 1.
+    return fit_responses(module, counts, genes, responses, is_scored, measured, 0.5)
+
+
+@torch.no_grad()
+def fit_responses(
+    module: BuDDIModule,
+    counts: Tensor,
+    genes: np.ndarray,
+    responses: Tensor,
+    is_scored: Tensor,
+    measured: Tensor,
+    usual: float,
+) -> SampleFit:
+    """Fit a strength, with the prior mean `usual`, for each of the `responses`: `genes` by any by types."""
     numbers = torch.from_numpy(genes).to(module.device)
-    responses = module.response[numbers][:, terms[0]] * terms[1]
-    loadings = _apart_from_responses(module, numbers, responses[:, (terms[1] & module.scored[terms[0]]).any(1)])
+    loadings = _apart_from_responses(module, numbers, responses[:, is_scored])
     width = module.profiles.shape[1] * 3 + module.loadings.shape[1] + responses.shape[1]
     size = max(1, _VALUES // (len(genes) * width))
     fits = [
-        _fit(module, own.to(module.device).T, numbers, responses, loadings, known.to(module.device))
+        _fit(module, own.to(module.device).T, numbers, responses, loadings, known.to(module.device), usual)
         for own, known in zip(counts.split(size), measured.split(size), strict=True)
     ]
     return SampleFit(*(torch.cat(parts).cpu() for parts in zip(*fits, strict=True)))
@@ -81,16 +101,22 @@ def _apart_from_responses(module: BuDDIModule, genes: Tensor, responses: Tensor)
 
 
 def _fit(
-    module: BuDDIModule, counts: Tensor, genes: Tensor, responses: Tensor, loadings: Tensor, measured: Tensor
+    module: BuDDIModule,
+    counts: Tensor,
+    genes: Tensor,
+    responses: Tensor,
+    loadings: Tensor,
+    measured: Tensor,
+    usual: float,
 ) -> SampleFit:
     """Take Gauss–Newton steps, reweighted for heavy tails, until none moves a sample by a twentieth of its error."""
     n, n_states = counts.shape[1], module.profiles.shape[1]
     linear, counting = torch.cat([module.platform[genes, None], loadings], 1), module.counting
     sizes = [n_states, responses.shape[1], 1, loadings.shape[1]]
-    # Strengths lie between the controls' 0 and the treated samples' 1, and the technology is the bulk's 1.
+    # The technology is the bulk's 1.
     centre, precision = (
         torch.cat([counts.new_full((size,), value) for size, value in zip(sizes, values, strict=True)])
-        for values in ((0, 0.5, 1, 0), (0, BROAD**-2, 1, 1))
+        for values in ((0, usual, 1, 0), (0, BROAD**-2, 1, 1))
     )
 
     def decode(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,6 +49,15 @@ def summarise(
         named = {name: own[key] for name, own in zip(metadata.contrast_names, parts, strict=True)}
         table = pd.concat(named, names=["contrast", None]).reset_index("contrast").reset_index(drop=True)
         tables[key] = _per_unit(table, metadata.coding.unit)
+    replications = {
+        name: answer.replication.table(metadata.cell_types)
+        for name, answer in zip(metadata.contrast_names, answers, strict=True)
+        if answer.replication is not None
+    }
+    if replications:
+        tables["replication"] = (
+            pd.concat(replications, names=["contrast", None]).reset_index("contrast").reset_index(drop=True)
+        )
     if parts:
         labels = dict.fromkeys(_RESPONSE_COLUMNS[:3], "category")
         tables["responses"] = tables["responses"][_RESPONSE_COLUMNS].astype(labels)

@@ -29,6 +29,13 @@ class Verdicts(NamedTuple):
         """Flags the types that responded."""
         return self.p < LEVEL
 
+    def either(self, p: np.ndarray) -> "Verdicts":
+        """Let a second test name types too. It has half of the error rate, which its `p` must allow for."""
+        p = np.minimum(2 * self.p, p)
+        named = set(np.flatnonzero(p < LEVEL))
+        groups = [members for members in self.groups if not members & named]
+        return Verdicts(self.evidence, p, self.ruled_out & (p >= LEVEL), groups)
+
 
 def judge(regimes: Regimes, best: Regime, n_known: int) -> Verdicts:
     """Test each type, and then the lineages in which no type is named. `best` is the most probable regime."""
