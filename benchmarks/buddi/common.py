@@ -50,7 +50,8 @@ def combine(bulk, reference, seed, **options):
 
 def fit(bulk, reference, *, seed=0, decoder="mixture", inputs=None, build=ub.BuDDI, **setup):
     """Run the default analysis. `inputs` go to `combine`, and `setup` to `setup_anndata`."""
-    adata = combine(bulk, reference, seed, **inputs or {})
+    few = {"n_pseudobulks": 10} if decoder == "mixture" else {}  # Only the VAE reads them.
+    adata = combine(bulk, reference, seed, **few | (inputs or {}))
     (build if isinstance(build, type) else ub.BuDDI).setup_anndata(adata, **setup)
     model = build(adata, decoder=decoder, seed=seed)
     model.train(enable_progress_bar=False)
@@ -58,3 +59,23 @@ def fit(bulk, reference, *, seed=0, decoder="mixture", inputs=None, build=ub.BuD
     ub.BuDDI._setup_adata_manager_store.clear()
     ub.BuDDI._per_instance_manager_store.clear()
     return model
+
+
+def score_regulation(change, is_large, regulation):
+    """Score the table of regulation, whose rows say that a gene changed in one or more of a set of types.
+
+    A call is false if none of its types changes that way by 0.1. Power is over the genes with a large change in any
+    type, and `placed` is the share of right calls whose set leaves some type out.
+    """
+    change, calls = change.unstack("cell_type"), regulation.query("q < 0.05").set_index("gene")
+    calls = calls[calls.index.isin(change.index)]
+    named = [[types == "any" or name in types.split(" | ") for name in change] for types in calls["cell_types"]]
+    along = change.loc[calls.index].mul(np.sign(calls["log2fc"]), axis=0)
+    best = along.where(np.reshape(named, along.shape).astype(bool)).max(axis=1).dropna()
+    right, wanted = best.index[best >= 0.1], is_large[is_large].index.unique("gene")
+    return {
+        "regulation_calls": len(best),
+        "regulation_false": float((best < 0.1).sum() / max(len(best), 1)),
+        "regulation_power": float(wanted.isin(right).sum() / max(len(wanted), 1)),
+        "regulation_placed": float((calls.loc[right, "cell_types"] != "any").sum() / max(len(right), 1)),
+    }

@@ -1,52 +1,20 @@
-"""Responses planted in real donors: the main test of BuDDI. See donor_cohorts.py for the cohorts.
+"""Responses planted in real donors: the second test of BuDDI. See donor_cohorts.py for the cohorts.
 
 Beside the figures of planted_cohort.py: named (the type got "yes"), wrong_yes and wrong_no (counts of verdicts),
 covered (the share of true changes inside their intervals), width (the median interval of the calls), and strength_r
-(the treated patients' scores in that type against their true strength). `--methods` also leaves out each space in turn.
+(the treated patients' scores in that type against their true strength).
 """
 
-from unittest import mock
-
+import numpy as np
 import pandas as pd
 
 import unbraid as ub
 from benchmarks.buddi import planted_cohort
-from benchmarks.buddi.common import DESIGN, as_bulk, fit
+from benchmarks.buddi.common import DESIGN, as_bulk, fit, score_regulation
 from benchmarks.buddi.donor_cohorts import COHORTS, simulate
 from benchmarks.harness import cached, parser
-from unbraid.buddi.mixture._analysis import Analysis
 
-
-def without_scale(name):
-    """Build a model in which one variance component is held at zero."""
-
-    def build(adata, **options):
-        model = ub.BuDDI(adata, **options)
-        model.module.log_scale[name].requires_grad_(False).fill_(-7)
-        return model
-
-    return build
-
-
-class Untrained(ub.BuDDI):
-    def train(self, **options):
-        super().train(1, lr=0, **options)
-
-
-class EqualStrengths(ub.BuDDI):
-    def train(self, **options):
-        with mock.patch.object(Analysis, "_strengths", lambda self, index, contrast: contrast.column):
-            super().train(**options)
-
-
-METHODS = {
-    "buddi": ub.BuDDI,
-    "no-slack": lambda adata, **options: ub.BuDDI(adata, n_latent=0, **options),
-    "no-perturbation": EqualStrengths,
-    "no-technology": without_scale("platform"),
-    "no-sample": without_scale("within"),
-    "untrained": Untrained,
-}
+METHODS = {"buddi": ub.BuDDI, "no-factors": lambda adata, **options: ub.BuDDI(adata, n_latent=0, **options)}
 
 
 def run(data, cohort, respond, seed, method):
@@ -57,6 +25,7 @@ def run(data, cohort, respond, seed, method):
     figures = planted_cohort.score(truth, responses) | {
         "wrong_yes": (verdicts.drop(respond, errors="ignore") == "yes").sum()
     }
+    figures |= score_regulation(truth["log2fc"], truth["log2fc"].abs() > 1, model.differential_regulation())
     if respond == "none":
         return figures
     change, calls = truth["log2fc"][truth["log2fc"] != 0], responses.query("q < 0.05")
@@ -76,6 +45,9 @@ def summarise(runs):
         {
             **runs[["auprc", "power", "covered", "width", "strength_r"]].mean(),
             "false_calls": (runs["calls"] * runs["false_calls"]).sum() / max(runs["calls"].sum(), 1),
+            "regulation_false": np.average(runs["regulation_false"], weights=runs["regulation_calls"] + 1e-9),
+            "regulation_placed": np.average(runs["regulation_placed"], weights=runs["regulation_calls"] + 1e-9),
+            "null_cohorts_with_calls": (runs["auprc"].isna() & (runs["calls"] + runs["regulation_calls"] > 0)).sum(),
             "worst_false_calls": runs.query("calls >= 20")["false_calls"].max(),
             **runs[["named", "wrong_no"]].sum(),
             "cohorts_with_wrong_yes": (runs["wrong_yes"] > 0).sum(),
@@ -100,5 +72,5 @@ if __name__ == "__main__":
         for case in cases
     )
     print(runs.drop(columns=["r", "slope"]).to_string(index=False))
-    for keys in (["method", "cohort"], ["method"]):
+    for keys in (["method", "cohort"], ["method", "seed"], ["method"]):
         print(runs.groupby(keys, sort=False)[list(runs.columns[4:])].apply(summarise))
