@@ -28,9 +28,9 @@ class Regime(NamedTuple):
 
     @property
     def groups(self) -> list[Group]:
-        """The shared group if there is one, and then each type alone."""
-        alone = [Group(frozenset([k]), self.boost) for k in sorted(self.types)]
-        return [Group(self.types), *alone] if len(alone) > 1 else alone
+        """The types together and then, if there are several, each one alone."""
+        alone = [Group(frozenset([k])) for k in sorted(self.types)] if len(self.types) > 1 else []
+        return [Group(self.types, self.boost), *alone] if self.types else []
 
 
 class Terms(NamedTuple):

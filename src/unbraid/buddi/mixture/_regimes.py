@@ -70,17 +70,22 @@ class Regimes:
         """Return the score plus the log prior."""
         return self.score(regime) + self.log_prior(regime)
 
-    def variants(self, types: frozenset[int]) -> list[Regime]:
+    def variants(self, types: frozenset[int], boost: float) -> list[Regime]:
         """List the regimes of some types.
 
         A type cannot lose more reads than it has. So if its proportion is too low, its deepest falls would need a
-        second type to respond. A lone type is therefore also tried at other proportions.
+        second type to respond. A lone type or lineage is therefore also tried at other proportions, and any other set
+        at the `boost` of the regime that it is compared with.
         """
-        return [Regime(types, boost) for boost in (_BOOSTS if len(types) == 1 else _BOOSTS[:1])]
+        if len(types) in (0, self.lineages.n_types):
+            return [Regime(types)]
+        return [Regime(types, each) for each in (_BOOSTS if types in self.lineages.nodes else sorted({1.0, boost}))]
 
-    def best(self, candidates: Iterable[frozenset[int]], value: Callable[[Regime], float]) -> Regime:
+    def best(
+        self, candidates: Iterable[frozenset[int]], value: Callable[[Regime], float], boost: float = 1.0
+    ) -> Regime:
         """Return the regime with the highest value among sets of types."""
-        return max((regime for types in candidates for regime in self.variants(types)), key=value)
+        return max((regime for types in candidates for regime in self.variants(types, boost)), key=value)
 
     def best_lineage(self) -> Regime:
         """Return the most probable among no type, each type alone, and each lineage."""
@@ -90,7 +95,7 @@ class Regimes:
         """Switch one lineage on or off at a time while the value rises, and keep the `silent` types out."""
         while True:
             switched = [types for node in self.lineages.nodes for types in (start.types - node, start.types | node)]
-            found = self.best([types - silent for types in switched], value)
+            found = self.best([types - silent for types in switched], value, start.boost)
             if value(found) <= value(start):
                 return start
             start = found

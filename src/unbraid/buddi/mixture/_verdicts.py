@@ -69,9 +69,9 @@ def _test(regimes: Regimes, best: Regime, types: frozenset[int], n_tests: int) -
     not, so its root is also referred to a normal with the variance that the people in the study give it.
     """
     everything = regimes.lineages.nodes[-1]
-    regimes.best([best.types | types], regimes.score)
+    regimes.best([best.types | types], regimes.score, best.boost)
     alternative = max((regime for regime in regimes.fits if regime.types & types), key=regimes.score)
-    regimes.best([best.types - types, everything - types], regimes.score)
+    regimes.best([best.types - types, everything - types], regimes.score, best.boost)
     null = max((regime for regime in regimes.fits if not regime.types & types), key=regimes.score)
     if regimes.score(alternative) - regimes.score(null) > np.log(n_tests / LEVEL):
         null = regimes.climb(null, regimes.score, silent=types)
