@@ -72,6 +72,7 @@ def find_libraries(prints: Fingerprints, unit: str) -> pd.DataFrame:
     counts = unit == "counts"
     relative_error = np.sqrt(2 * np.mean(prints.noise_by_gene**2) / n_genes)
     same, shared, technical, near = [], [], [], {}
+    lanes = {}
     for start in range(0, n, _BLOCK):
         rows = np.arange(start, min(start + _BLOCK, n))
         half = prints.distances(rows) / 2
@@ -94,11 +95,15 @@ def find_libraries(prints: Fingerprints, unit: str) -> pd.DataFrame:
                 same.append(pair)
                 # Less than counting noise apart: some reads are in both.
                 shared += [pair] if identical[k] or excess[k] < -max(_TO_DIFFER * error[k], noise[k] / 3) else []
-            elif unit in ("tpm", "cpm") and _could_be_lanes(floor, floor_error):
-                same.append(pair)
-            elif floor + _TO_DIFFER * floor_error < _TECHNICAL_BCV**2:
+                continue
+            if unit in ("tpm", "cpm") and _could_be_lanes(floor, floor_error):
+                lanes[pair] = floor / distance[k]
+            if floor + _TO_DIFFER * floor_error < _TECHNICAL_BCV**2:
                 technical.append(pair)
 
+    # Lanes differ mostly by counting. Replicates on arrays, which may be given as CPM, differ at any expression.
+    if lanes and np.median(list(lanes.values())) < 1 / 4:
+        same += list(lanes)
     if unit in ("tpm", "cpm") and (of_lanes := [near[pair] for pair in same if pair in near]):
         # The lanes that were found show the counting noise, and so settle the pairs that were too noisy to judge.
         same += [pair for pair, distance in near.items() if distance < 2 * np.median(of_lanes)]

@@ -100,7 +100,8 @@ def summarise_normals(
     estimates = [mean, *np.concatenate(bounds, axis=1), q]
 
     along = np.where(mean[:, -1:] > 0, rises, falls)
-    sets = _smallest_sets(along[:, :-1], np.minimum(alone, along[:, :-1]), along[:, -1])
+    in_group = np.concatenate([1 - each.weight[..., 0] for each in mixtures])
+    sets = _smallest_sets(along[:, :-1], alone, in_group[:, :-1], along[:, -1])
     return Posterior(
         Estimates(*(values[:, :-1] for values in estimates)), Estimates(*(values[:, -1] for values in estimates)), sets
     )
@@ -188,14 +189,18 @@ def _interval(normals: Normals, estimate: np.ndarray, is_call: np.ndarray, subst
     return np.stack([np.minimum.reduce([lower, estimate, also]), np.maximum.reduce([upper, estimate, also])])
 
 
-def _smallest_sets(changed: np.ndarray, alone: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+def _smallest_sets(changed: np.ndarray, alone: np.ndarray, in_group: np.ndarray, tissue: np.ndarray) -> np.ndarray:
     """Add the likeliest types until one of them has changed as the tissue did, with a probability of 95% if it did.
 
-    Changes in one type `alone` exclude each other, so their probabilities add. Of the shared ones the largest counts.
+    The arguments are the probabilities that a type `changed` so, that it responds `alone`, and that it is `in_group`
+    with those that respond. Changes in one type alone exclude each other, so their probabilities add. Within a shared
+    response, each type is a further chance of a change in the tissue's direction.
     """
     order = np.argsort(-changed, axis=1, kind="stable")
-    own = np.take_along_axis(alone, order, axis=1)
-    shared = np.take_along_axis(changed - alone, order, axis=1)
-    held = own.cumsum(axis=1) + np.maximum.accumulate(shared, axis=1)
+    own = np.minimum(alone, changed)
+    parts = (own, changed - own, (in_group - alone).clip(min=0))
+    own, shared, sharing = (np.take_along_axis(values, order, axis=1) for values in parts)
+    reach = np.maximum.accumulate(np.maximum(sharing, shared), axis=1) + 1e-9
+    held = own.cumsum(axis=1) + reach * (1 - np.cumprod(1 - shared / reach, axis=1))
     size = (held < (1 - LEVEL) * tissue[:, None]).sum(axis=1) + 1
     return order.argsort(axis=1) < size[:, None]
