@@ -51,7 +51,7 @@ class BuDDI(SafeSaving):
     adata
         The output of :func:`unbraid.pp.combine`, after :meth:`setup_anndata`.
     decoder
-        `"mixture"` builds in that bulk is a sum over cell types, and gives intervals, q-values and verdicts.
+        `"mixture"` is a statistical model of bulk as a sum over cell types. It gives intervals, FDRs and verdicts.
         `"dense"` is the paper's network.
     perturbation_space
         Without it the model is blind to the condition, as in the paper's BuDDI-noPert, and gives no responses.
@@ -60,7 +60,7 @@ class BuDDI(SafeSaving):
     n_latent
         For the mixture, the most latent factors: 20 by default. For `"dense"`, the size of each space: 16.
     seed
-        Fixes the weights and training. By default `scvi.settings.seed`, or else 0.
+        Fixes the dense decoder's weights and training. By default `scvi.settings.seed`, or else 0.
 
     Examples
     --------
@@ -227,10 +227,11 @@ class BuDDI(SafeSaving):
         Parameters
         ----------
         max_epochs
-            By default 10, each of 30 steps on pseudobulks and 30 on the bulk. For the dense decoder, 50, each of
+            By default 10, each of 30 steps on the bulk's markers. For the dense decoder, 50, each of
             25 steps on pseudobulks and 25 on the bulk.
         batch_size
-            Pseudobulks in a batch, by default 64. For the dense decoder 32, and as many bulk samples.
+            For the dense decoder: the pseudobulks in a batch, by default 32, and as many bulk samples. Each of the
+            mixture's batches has all samples.
         lr
             Adam's learning rate: by default 0.05, or 0.005 with the dense decoder.
         checkpoint_dir
@@ -461,8 +462,8 @@ class BuDDI(SafeSaving):
         Returns
         -------
         `contrast`, `cell_type`, `responded` (`yes`, `no` or `undetermined`), and `group`: the types of which one
-        or more responded, where the data cannot tell which. `evidence` is the log e-value against the type being
-        silent while the others do as they like. `p` is its p-value, adjusted over types, and `yes` means p < 0.05.
+        or more responded, where the data cannot tell which. `evidence` is the log likelihood ratio against the type
+        being silent while the others do as they like. `p` is its p-value, adjusted over types, and `yes` means p < 0.05.
 
         Examples
         --------
@@ -477,7 +478,7 @@ class BuDDI(SafeSaving):
         Returns
         -------
         `contrast`, `cell_type`, `gene`, `log2fc` (per unit, for a trend), `lower`, `upper` and `q`. The 90% credible
-        interval is widened to hold also if the gene did change. `q` is the FDR: the expected share of zero or
+        interval leaves out zero just if the gene is called. `q` is the FDR: the expected share of zero or
         wrong-signed effects among the contrast's calls that are at least as sure. A gene that the reference never
         measured has the type `unassigned` and its change in the bulk. The dense decoder gives only `log2fc`, and only
         for the genes that the bulk expresses.
@@ -523,7 +524,7 @@ class BuDDI(SafeSaving):
         return self._table("bulk")
 
     def differential_composition(self) -> pd.DataFrame:
-        """Test the change in each type's proportion, by a t-test on its log.
+        """Test the change in each type's proportion, by a t-test on its log that includes the error of all samples.
 
         Returns
         -------
@@ -827,8 +828,8 @@ class BuDDI(SafeSaving):
             `varm["log2fc_<contrast>"]`, `varm["q_<contrast>"]`, `varm["mean_expression"]`
                 Genes by types.
             `uns["buddi"]`
-                The `responses`, `responders`, `bulk`, `composition`, `patients` and `unknown_markers` tables, unless
-                they are empty, and `cell_types`, `shares_of` and the `design`.
+                The `responses`, `regulation`, `responders`, `bulk`, `composition`, `replication`, `patients` and
+                `unknown_markers` tables, unless they are empty, and `cell_types`, `shares_of` and the `design`.
 
         Examples
         --------

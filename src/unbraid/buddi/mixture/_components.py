@@ -7,8 +7,8 @@ import numpy as np
 from unbraid.buddi.mixture._changes import Changes
 from unbraid.buddi.mixture._constants import SIZES, SPREAD, TAIL_DF
 
-OWN = 0.75
-OWN_POWER = 0.75
+_OWN_SD = 0.75 * np.abs(SIZES) ** 0.75
+"""How far a type departs from a shared response. It then goes against the others about one time in ten."""
 _SLOPE_ERROR = 0.5
 """The relative SD of a predicted slope, which holds only to first order and for proportions without error."""
 
@@ -29,7 +29,7 @@ class Components:
         self.ratio = 1 + self.fraction * np.expm1(SIZES)
         self.new_fraction = self.fraction * np.exp(SIZES) / self.ratio
         self.common_variance = (SPREAD * SIZES) ** 2
-        self.own_variance = (OWN * np.abs(SIZES) ** OWN_POWER) ** 2 * (len(group) > 1)
+        self.own_variance = _OWN_SD**2 * (len(group) > 1)
 
         concentration = (self.within_group**2).sum(axis=1, keepdims=True)
         self.prior_variance = self.new_fraction**2 * (self.common_variance + self.own_variance * concentration)
