@@ -1,5 +1,6 @@
 """The paper's VAE: its loss, its steps, its simulated responses, and its way from files to a report."""
 
+from dataclasses import replace
 from functools import partialmethod
 
 import numpy as np
@@ -100,6 +101,19 @@ def test_each_contrast_compares_the_right_conditions(combine, bulk, reference, d
     monkeypatch.setattr(Simulation, "pure_profiles", profiles)
     table = Simulation(model.module, model._study(), {}, 0).responses(pd.Index(["moved", "still", "also still"]))
     assert table.query("gene == 'moved'").groupby("contrast")["log2fc"].mean().to_dict() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_a_conditions_sample_codes_come_from_its_own_subjects(dense, paired):
+    """Only the sample codes differ here, and they follow the condition."""
+    study = dense._study()
+    if not paired:
+        study = replace(study, labels=study.labels | {"sample": np.arange(len(study.names))})
+    still = torch.zeros(len(study.names), 16)
+    posteriors = dict.fromkeys(dense.module.encoders, (still, still - 30))
+    posteriors["sample"] = (still + torch.tensor(study.effects).float(), still - 30)
+    largest = np.abs(Simulation(dense.module, study, posteriors, 0).effects()).max()
+    assert largest < 1e-3 if paired else largest > 0.05
 
 
 def test_a_subclassed_module_and_plan_are_what_trains(dense, tmp_path):

@@ -61,15 +61,19 @@ class Simulation:
     def pure_profiles(self, condition: int) -> Tensor:
         """Return types by genes: the mean CPM of each pure type in one class of the perturbation space.
 
-        The sample, technology and slack codes are drawn together, each set from one bulk sample. All conditions get
-        the same draws, and differ only in the perturbation codes, which come from that condition's samples.
+        The sample, technology and slack codes are drawn together, each set from one bulk sample of a subject who
+        was seen in the condition. In a paired study all conditions thus get the same draws. In an unpaired one each
+        gets its own, as in the paper: there the subject tells the condition, and its code holds part of the response.
         """
         is_bulk = self.study.is_bulk
         in_condition = condition_classes(self.study) == condition
+        subjects = self.study.labels["sample"]
+        of_its_subjects = is_bulk
         if (in_condition & is_bulk).any():
             in_condition &= is_bulk
+            of_its_subjects = is_bulk & np.isin(subjects, subjects[in_condition])
         with seeded(self.seed):
-            rows = _choose(is_bulk)
+            rows = _choose(of_its_subjects)
             codes = {space: self._draw(space, rows) for space in self.posteriors if space != "perturbation"}
             codes["perturbation"] = self._draw("perturbation", _choose(in_condition))
         profiles = []
