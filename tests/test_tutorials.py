@@ -78,7 +78,8 @@ def test_deconvolution(run, tmp_path, briefly):
     write_hallmark(bulk.varm["true_log2fc"]["Monocytes"], tmp_path)
 
     called = run("deconvolution")["pathways"].query("q < 0.05")
-    assert called[["cell_type", "gene_set"]].to_numpy().tolist() == [["Monocytes", "HALLMARK_RISING"]]
+    assert set(called["gene_set"]) == {"HALLMARK_RISING"}
+    assert set(called["cell_type"]) == {"any", "Monocytes"}
     assert (tmp_path / "covid_results" / "report.html").is_file()
 
 
@@ -117,7 +118,8 @@ def test_islets(run, tmp_path, briefly):
     write_hallmark(bulk.varm["true_log2fc"]["Monocytes"], tmp_path)
 
     found = run("islets")
-    assert found["pathways"].loc[0, ["cell_type", "gene_set"]].tolist() == ["beta", "HALLMARK_RISING"]
+    in_types = found["pathways"].query("cell_type != 'any'")
+    assert in_types.iloc[0][["cell_type", "gene_set"]].tolist() == ["beta", "HALLMARK_RISING"]
     assert found["proportions"]["Baron"]["beta"].corr(found["proportions"]["Segerstolpe"]["beta"]) > 0.9
 
 

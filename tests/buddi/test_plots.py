@@ -67,10 +67,10 @@ def test_scores_stand_above_their_samples(results):
 def test_a_planted_pathway_is_called_in_its_type_alone(results):
     truth = results.varm["true_log2fc"]["Monocytes"]
     table = ub.tl.response_pathways(results, {"rising": truth.index[truth > 0], "still": truth.index[truth == 0][:99]})
-    assert set(table["cell_type"]) == {"B cells", "Monocytes", "NK cells", "T cells"}
+    assert set(table["cell_type"]) == {"any", "B cells", "Monocytes", "NK cells", "T cells"}
     ax = ub.pl.pathways(table)
     assert [label.get_text() for label in ax.get_yticklabels()] == ["rising"]
-    assert (ax.collections[0].get_array() > 0).filled(False).tolist() == [[False, True, False, False]]
+    assert (ax.collections[0].get_array() > 0).filled(False).tolist() == [[True, False, True, False, False]]
 
 
 def test_factors_are_traced_to_their_columns(results):
@@ -113,6 +113,13 @@ def test_genes_are_labelled_by_their_symbols(results):
     assert ub.pl.response_heatmap(results, genes=["gene77"]).get_xticklabels()[0].get_text() == "GENE77"
 
 
+def test_regulation_is_drawn_with_its_intervals_and_types(results):
+    table = ub.tl.regulation(results).query("cell_types == 'Monocytes'").head(3)
+    ax = ub.pl.regulation(results, genes=list(table["gene"]))
+    np.testing.assert_allclose([line[:, 0] for line in ax.collections[0].get_segments()], table[["lower", "upper"]])
+    assert [text.get_text() for text in ax.texts] == ["Monocytes"] * 3
+
+
 def test_the_volcano_names_planted_genes(results):
     ax = plt.subplots()[1]
     assert ub.pl.volcano(results, "Monocytes", ax=ax) is ax
@@ -135,7 +142,7 @@ def test_spaces_scores_and_training_are_drawn(results, model):
     assert {"sample", "perturbation", "technology", "proportions"} <= {ax.get_title() for ax in axes[0]}
     scores = ub.tl.source_f1(results, {"perturbation": "condition"}, n_repeats=2)
     np.testing.assert_array_equal(ub.pl.source_f1(results).collections[0].get_array(), scores)
-    assert {line.get_label() for line in ub.pl.training(model.history).lines} == {"train", "bulk", "validation"}
+    assert {line.get_label() for line in ub.pl.training(model.history).lines} == {"train", "validation"}
 
 
 def test_plots_name_the_skipped_step(bulk):

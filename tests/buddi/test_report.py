@@ -1,6 +1,7 @@
 """BuDDI's report, as a browser shows it."""
 
 import base64
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -20,7 +21,7 @@ def rows(page, table):
 
 
 def line(page, start):
-    return page.locator("#answer li", has_text=start).inner_text()
+    return page.locator("#answer li", has_text=re.compile(re.escape(start))).inner_text()
 
 
 @pytest.fixture(scope="module")

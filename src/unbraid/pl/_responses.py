@@ -87,7 +87,7 @@ def regulation(
 
     Examples
     --------
-    >>> ax = ub.pl.regulation(bulk)  # doctest: +SKIP
+    >>> ax = ub.pl.regulation(bulk)
     """
     table = tl.regulation(adata, contrast=contrast)
     if genes is not None:

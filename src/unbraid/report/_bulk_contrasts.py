@@ -9,7 +9,7 @@ from anndata import AnnData
 from unbraid import pl, tl
 from unbraid.pp import _keys
 from unbraid.report._bulk_samples import symbols_of, with_symbols
-from unbraid.report._page import Q, as_image
+from unbraid.report._page import Q, as_image, listed
 from unbraid.tl._bulk import ANY_TYPE, largest_first
 
 _MAX_DRAWN_CONTRASTS = 6
@@ -37,7 +37,7 @@ def describe_contrasts(bulk: AnnData, pathways: pd.DataFrame | None) -> dict[str
         contrast["figures"] = _figures(bulk, contrast) if place < _MAX_DRAWN_CONTRASTS else {}
     if pathways is not None:
         sets = tables["pathways"].drop(columns=["p_value", "expected"])
-        tables["pathways"] = sets.assign(genes=sets["genes"].fillna("").str.replace(";", ", "))
+        tables["pathways"] = sets.assign(genes=[listed(filter(None, names.split(";"))) for names in sets["genes"]])
     return {"contrasts": contrasts, "tables": tables}
 
 

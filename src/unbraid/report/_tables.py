@@ -106,7 +106,9 @@ def packed(content: Any) -> str:
 def as_table(frame: pd.DataFrame, limit: int | None = None) -> Table:
     """Format a table. Of more than `limit` rows, by default `MAX_ROWS`, the first genes or rows are kept."""
     kept = _first_rows(frame, limit or MAX_ROWS)
-    columns = [_column(str(name), values) for name, values in kept.items()]
+    estimates = kept.filter(_SIGNED).select_dtypes("number").to_numpy(float).ravel()
+    decimals = dict.fromkeys(["lower", "upper"], _decimals(estimates)) if len(estimates) else {}
+    columns = [_column(str(name), values, decimals.get(name)) for name, values in kept.items()]
     constants = {c.name: c.labels[0] for c in columns if c.name in _COMPARISONS and len(c.labels) == 2}
     columns = [column for column in columns if column.name not in constants]
     is_call = (kept["q"] < Q).to_numpy(bool) if "q" in kept else None
@@ -122,22 +124,22 @@ def _first_rows(frame: pd.DataFrame, limit: int) -> pd.DataFrame:
     return frame[fits[genes]]
 
 
-def _column(name: str, values: pd.Series) -> Column:
+def _column(name: str, values: pd.Series, decimals: int | None) -> Column:
     if values.dtype.kind in "iuf":
-        return _number_column(name, values.to_numpy(float, na_value=np.nan))
+        return _number_column(name, values.to_numpy(float, na_value=np.nan), decimals)
     codes, distinct = values.factorize()
     labels = [("yes" if cell else "no") if isinstance(cell, bool | np.bool_) else str(cell) for cell in distinct]
     return Column(name, [*labels, ""], codes % (len(labels) + 1))
 
 
-def _number_column(name: str, values: np.ndarray) -> Column:
-    """Give probabilities three figures each, and other numbers the decimals that show a typical one to three."""
+def _number_column(name: str, values: np.ndarray, decimals: int | None) -> Column:
+    """Give probabilities three figures each. By default other numbers get the decimals that show three of most."""
     if name in _PROBABILITIES:
         codes, distinct = pd.factorize(to_three_figures(values), sort=True)
         numbers = [f"{value:.3g}" for value in distinct]
         labels = ["<1e-6" if value < _SMALLEST_SHOWN else text for value, text in zip(distinct, numbers, strict=True)]
     else:
-        decimals = _decimals(values)
+        decimals = max(decimals or 0, _decimals(values))
         codes, distinct = pd.factorize(values.round(decimals), sort=True)
         numbers = [f"{value:z.{decimals}f}" for value in distinct]
         labels = ["no bound" if text.endswith("inf") else text for text in numbers]

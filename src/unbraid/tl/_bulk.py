@@ -77,7 +77,7 @@ def regulation(adata: AnnData, *, contrast: str | None = None) -> pd.DataFrame:
 
     Examples
     --------
-    >>> calls = ub.tl.regulation(bulk).query("q < 0.05")  # doctest: +SKIP
+    >>> calls = ub.tl.regulation(bulk).query("q < 0.05")
     """
     if "regulation" not in stored(adata) and "responders" in stored(adata):
         raise InputError("This model was saved before unbraid 0.3, and has no table of regulation. Train it again.")
