@@ -30,9 +30,10 @@ if __name__ == "__main__":
     options = parser(__doc__, seeds=range(5), methods=["unbraid", "SCVI", "ContrastiveVI"])
     options.add_argument("--accelerator", default="cpu")
     options.add_argument("--cpu-time", action="store_true", help="count CPU time, for one thread on a busy machine")
+    options.add_argument("--genes", nargs="+", type=int, choices=list(EPOCHS), default=list(EPOCHS))
     args = options.parse_args()
     kang = read(args.data, "kang-ifnb")
-    for n_genes in EPOCHS:
+    for n_genes in args.genes:
         cells = kang[:, ub.tl.informative_genes(kang, n_genes)].copy()
         # The methods take turns, so that a slow spell of the machine falls on them all.
         rates = pd.DataFrame(

@@ -102,7 +102,8 @@ def run(liu, case, seed):
     figures |= {"false calls": (~planted).sum(), "found": planted.sum()}
     if case == "shift":
         return figures | score_states(model, truth)
-    model.train(**QUIET)
+    model.cross_validate(4, **QUIET)  # These are the folds that `evaluate` would run.
+    model.train(1, **QUIET)  # The verdicts do not use this model.
     named = set(model.evaluate(baselines=False).targets["y"]["cell_types"])
     return figures | {"named": len(named & set(truth["types"])), "wrong types": len(named - set(truth["types"]))}
 

@@ -144,7 +144,7 @@ class GeneLayer(nn.Module):
 
     @torch.no_grad()
     def project(self) -> None:
-        """Take the ignored directions out of the weights. Training does so after each step."""
+        """Take the ignored directions out of the weights. Training does so every few steps."""
         if len(self.ignored) and self.weight.requires_grad:
             self.weight.addmm_(self.ignored.T, self.ignored @ self.weight, alpha=-1)
 

@@ -19,6 +19,7 @@ from unbraid.strastive._module import SPACES, Batch, StrastiveModule
 MONITOR = "objective_validation"
 WARM_UP_FRACTION = 0.2
 COOL_DOWN_FRACTION = 0.4
+_STEPS_PER_PROJECTION = 8
 _ELBO_TERMS = ("reconstruction_loss", *(f"kl_{space}" for space in SPACES))
 
 
@@ -129,9 +130,10 @@ class StrastivePlan(TrainingPlan):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def on_train_batch_end(self, *arguments: Any) -> None:
-        """Keep the target encoder blind to ambient RNA."""
-        self.module.target_genes.project()
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        """Keep the target encoder blind to ambient RNA. The weights drift little in a few steps."""
+        if batch_idx % _STEPS_PER_PROJECTION == 0 or batch_idx + 1 == self.trainer.num_training_batches:
+            self.module.target_genes.project()
 
     def on_train_epoch_start(self) -> None:
         """Keep the reference's batch statistics, and no dropout, while query batches are fitted."""
