@@ -44,7 +44,9 @@ def compare_bulk(
     For each gene: `log2fc`, its 90% interval from `lower` to `upper`, `p` and the Benjamini–Hochberg `q`.
     A gene with no reads has NaN.
     """
-    design, contrast, subjects = np.asarray(design, float), np.asarray(contrast, float), pd.factorize(subjects)[0]
+    design = np.asarray(design, float)
+    contrast = np.asarray(contrast, float)
+    subjects = pd.factorize(subjects)[0]
     to_reads = np.ones(len(values)) if counts else _reads_per_unit(values)
     level = np.einsum("sg,s->g", values, to_reads.astype(values.dtype if values.dtype.kind == "f" else float))
     (genes,) = np.nonzero(level > 0)

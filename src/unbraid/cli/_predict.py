@@ -70,7 +70,9 @@ def predict(
     overwrite
         Replace the results of an earlier run. Other files are never replaced.
     """
-    settings, scored, summary = recorded(locals()), None, None
+    settings = recorded(locals())
+    scored = None
+    summary = None
     for_cells: dict[str, Any] = {"layer": layer, "donor": donor, "cell_type": cell_type, "condition": condition}
     for_cells |= {"control": control, "target": target, "new_donors": new_donors}
     from unbraid._runtime._output import output_folder

@@ -82,7 +82,8 @@ def isolation(
     path = require_free(path, overwrite)
     evaluation = model.evaluate() if evaluation is None else evaluation
     genes = model.rank_genes() if genes is None else genes
-    cells, roles = model.annotate(copy=True), model.settings
+    cells = model.annotate(copy=True)
+    roles = model.settings
     if modules is None and any(result["signal"] for result in evaluation.targets.values()):
         modules = tl.gene_modules(cells, genes=model.genes, seed=model.seed)
     if dropped is None:
@@ -91,6 +92,7 @@ def isolation(
     donors = model.predict_donors(out_of_fold=evaluation.n_folds)
     targets = [covariate for covariate in model.module.covariates if covariate.space == "target"]
     surest = genes.assign(per_type=genes["cell_type"] != "all").sort_values(["per_type", "q"], kind="stable")
+    kept = cells.obs["split"] != "left out"
     split = cells.obs.groupby("split", observed=True)[roles["donor_key"]].agg(cells="size", donors="nunique")
     return write_page(
         "isolation.html",
@@ -106,7 +108,7 @@ def isolation(
         n_folds=evaluation.n_folds,
         below=below_labels(model, genes, states, subtypes),
         covariates=[
-            (c, 0 if c.kind == "graph" else int(c.read(cells.obs[c.name]).isna().sum()))
+            (c, 0 if c.kind == "graph" else int(c.read(cells.obs[c.name][kept]).isna().sum()))
             for c in model.module.covariates
             if c.space != "nuisance" or c.name in _adjusted(roles)
         ],
@@ -174,7 +176,9 @@ def cohort(
     >>> ub.report.cohort(ub.StrastiveVI.load_query_data(new, strastive), "report.html").name
     'report.html'
     """
-    path, cells, roles = require_free(path, overwrite), model.annotate(copy=True), model.settings
+    path = require_free(path, overwrite)
+    cells = model.annotate(copy=True)
+    roles = model.settings
     try:
         donors = model.predict_donors()
     except InputError:
@@ -214,9 +218,9 @@ def cohort(
 
 
 def _n_called(genes: pd.DataFrame) -> dict[str, int]:
-    """Count the genes that are called anywhere, for each target whose genes were tested."""
+    """Count the genes whose expression changes anywhere, for each target whose genes were tested."""
     tested = genes.dropna(subset="q").groupby("target", observed=True)
-    return {name: rows["gene"][rows["q"] < Q].nunique() for name, rows in tested}
+    return {name: rows["gene"][rows["cause"] == "expression"].nunique() for name, rows in tested}
 
 
 def _groups(cells: AnnData, roles: dict[str, Any], targets: list[Covariate]) -> dict[str, Any]:
@@ -224,7 +228,8 @@ def _groups(cells: AnnData, roles: dict[str, Any], targets: list[Covariate]) -> 
     labels = {}
     for target in targets:
         if target.kind != "graph":
-            values = target.read(cells.obs[target.name]).rename(target.name)
+            kept = cells.obs[target.name].where(cells.obs["split"] != "left out")
+            values = target.read(kept).rename(target.name)
             labels[target.name] = values.astype(pd.CategoricalDtype(target.levels)) if target.levels else values
     donors = cells.obs[roles["donor_key"]]
     first = next(iter(labels.values()), None)
@@ -246,7 +251,8 @@ def _type_table(evaluation: Evaluation) -> pd.DataFrame:
 
 def _verdict(target: Covariate, evaluation: Evaluation, donors: pd.DataFrame | None) -> dict[str, Any]:
     """Gather what a page says of one target's test."""
-    result, is_graph = evaluation.targets[target.name], target.kind == "graph"
+    result = evaluation.targets[target.name]
+    is_graph = target.kind == "graph"
     scores = {method: units["cells" if is_graph else "donors"] for method, units in result["scores"].items()}
     gain = {method: figures[result["metric"]] - _CHANCE[result["metric"]] for method, figures in scores.items()}
     own = evaluation.cell_types[evaluation.cell_types["target"] == target.name]
@@ -317,7 +323,8 @@ def _spaces(model: StrastiveVI, cells: AnnData) -> dict[str, str]:
     rows = np.sort(np.random.default_rng(0).permutation(model.test_indices)[:_MAX_DRAWN_CELLS])
     if len(rows) < 3:
         return {}
-    spaces, labels = ("target", "background"), {}
+    spaces = ("target", "background")
+    labels = {}
     for space in spaces:
         for covariate in [c for c in model.module.covariates if c.space == space and c.kind != "graph"][:1]:
             labels[covariate.name] = covariate.read(cells.obs[covariate.name].iloc[rows]).to_numpy()

@@ -130,7 +130,8 @@ class Cohort:
 
     def cell_types(self, rows: np.ndarray, background: np.ndarray, known: list[str]) -> np.ndarray:
         """Return the types of `rows` in the model's words: by their label if that is `known`, or else by the head."""
-        key, covariates = self.roles.cell_type_key, self.module.covariates
+        key = self.roles.cell_type_key
+        covariates = self.module.covariates
         types = cell_types(self.obs.iloc[rows], key if key in self.obs else None, covariates).to_numpy()
         names = [c for c in covariates if c.space == "background" and c.levels and set(c.levels) & set(known)]
         if not names or np.isin(types, known).all():
@@ -185,7 +186,8 @@ class Cohort:
             )
             return pd.array([None] * len(self.cells), dtype="boolean")
         classes = [self.obs[t.name] for t in self.module.targets if t.levels and t.name in self.obs]
-        groups, rng = group_codes(self.donor, *self.samples().values(), *classes), np.random.default_rng(self.seed)
+        groups = group_codes(self.donor, *self.samples().values(), *classes)
+        rng = np.random.default_rng(self.seed)
         sums = sum_counts(self.inference, np.arange(len(groups)), groups, self.reference.factors, rng)
         # One cell cannot tell misfit from sampling, and would always pass.
         inside = ((misfit(sums) <= self.reference.limit) & (np.bincount(groups) > 1))[groups]
@@ -219,7 +221,8 @@ class Cohort:
         A gene that only patients express is zero throughout a healthy cohort, and its training mean reads as sick.
         Calibration takes that offset out.
         """
-        changes, cells = np.zeros(groups.max() + 1, bool), copy(self.cells)
+        changes = np.zeros(groups.max() + 1, bool)
+        cells = copy(self.cells)
         classes = [target.name for target in self.module.targets if target.levels]
         if self.condition or not classes or self.reference is None or self.reference.can_be_off is None:
             return changes
@@ -281,7 +284,9 @@ class Cohort:
         """Shift the heads, in place, so that the controls score as held-out controls did, or as their true number."""
         if self.reference is None:
             raise InputError("A model saved by unbraid 0.1 can be calibrated only if it is loaded with its data.")
-        rows, truth, offsets = np.flatnonzero(self.controls()), self.truth, {}
+        rows = np.flatnonzero(self.controls())
+        truth = self.truth
+        offsets = {}
         for target in self.module.targets:
             output = self.inference.output(target, self.latents["target"][rows])
             if target == self._described():
@@ -307,7 +312,8 @@ class Cohort:
 
     def held_out(self, usable: np.ndarray) -> list[HeldOut]:
         """Pair the predictions of the `usable` cells with their labels, for each target that has some."""
-        truth, roles = self.truth.copy(), self.roles
+        truth = self.truth.copy()
+        roles = self.roles
         if (target := self._described()) is not None and self.condition is not None:
             # The cohort's own words: its controls are the model's, and with two classes all others are the second.
             labels = target.read(self.obs[self.condition.key])

@@ -43,7 +43,8 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 def _state_from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     """Rearrange the state of format 1, which had no nuisance but the batch, and one step for all cell types."""
-    roles, batches = state["_roles"], state["_batches"]
+    roles = state["_roles"]
+    batches = state["_batches"]
     covariates = [Covariate(**fields) for fields in state["covariates"]]
     batch = Covariate(roles["batch_key"] or "batch", "nuisance", "categorical", batches)
     by_person = batches != [NO_BATCH] and roles["batch_key"] in (roles["donor_key"], roles["sample_key"])

@@ -16,7 +16,8 @@ def dependence(target: Tensor, background: Tensor, labels: list[Tensor], bags: T
 
     The result has those two rows. Its columns are the target, the background, and then `labels`.
     """
-    n, dtype = len(target), target.dtype
+    n = len(target)
+    dtype = target.dtype
     apart = 1 - torch.eye(n, dtype=dtype, device=target.device) if bags is None else (bags != bags[:, None]).to(dtype)
     width = max(target.shape[1], background.shape[1])
     points = [pad(space, (0, width - space.shape[1])) for space in (whiten(target), background)]
@@ -56,7 +57,8 @@ def gaussian_kernel(points: Tensor) -> Tensor:
     centred = points - points.mean(dim=-2, keepdim=True)
     norms = centred.square().sum(dim=-1, keepdim=True)
     # Everything but one product and the exponential is done on the narrow matrices.
-    ones, bandwidth = torch.ones_like(norms), norms.mean(dim=-2, keepdim=True) + TINY
+    ones = torch.ones_like(norms)
+    bandwidth = norms.mean(dim=-2, keepdim=True) + TINY
     left = torch.cat([centred, norms, ones], dim=-1) / bandwidth
     return (left @ torch.cat([centred, ones / -2, norms / -2], dim=-1).mT).exp_()
 
@@ -73,7 +75,8 @@ def u_centred(kernels: Tensor, apart: Tensor) -> Tensor:
     Leaving out each cell's pair with itself removes the bias of small batches (Székely and Rizzo, 2014). Cells that
     were drawn as a bag are alike by construction, so their pairs are left out too.
     """
-    n, others = len(apart), apart.sum(dim=1, keepdim=True)
+    n = len(apart)
+    others = apart.sum(dim=1, keepdim=True)
     sums = (kernels * apart).sum(dim=2, keepdim=True)
     half_mean = sums.sum(dim=1, keepdim=True) / (2 * others.sum()).clamp(min=1)
     margins = (sums - n * half_mean) / (2 * others - n).clamp(min=1)

@@ -32,7 +32,8 @@ class Inputs:
     @property
     def is_sparse(self) -> bool:
         """Whether products are faster on the non-zero counts alone."""
-        values, size = self.excess.values, self.excess.n_rows * self.excess.n_columns
+        values = self.excess.values
+        size = self.excess.n_rows * self.excess.n_columns
         return can_use_kernels(values) and len(self.baseline) == 1 and len(values) < MAX_SPARSE_DENSITY * size
 
     @cached_property
@@ -60,7 +61,8 @@ class Normaliser(nn.Module):
     def fit(self, chunks: list[SparseRows]) -> None:
         """Learn the scaling from sparse chunks of training cells."""
         n_cells = sum(chunk.n_rows for chunk in chunks)
-        self.mean, self.scale = torch.zeros_like(self.mean), torch.ones_like(self.scale)
+        self.mean = torch.zeros_like(self.mean)
+        self.scale = torch.ones_like(self.scale)
         libraries = torch.cat([self(chunk).library for chunk in chunks])
         self.depth = (
             libraries.where(libraries > 0, torch.nan).nanmedian(dim=0).values.nan_to_num(1).clamp(max=MAX_DEPTH)
@@ -79,9 +81,11 @@ class Normaliser(nn.Module):
 
     def forward(self, counts: SparseRows, present: Tensor | None = None) -> Inputs:
         """Normalise counts. Features not `present`, and a modality with no counts, sit at the mean."""
-        x, n_modalities = counts.values, len(self.block_sizes)
+        x = counts.values
+        n_modalities = len(self.block_sizes)
         library = x.new_zeros(counts.n_rows, n_modalities)
-        coverage, baseline = torch.ones_like(self.depth), (-self.mean / self.scale)[None]
+        coverage = torch.ones_like(self.depth)
+        baseline = (-self.mean / self.scale)[None]
         if present is not None:
             coverage = torch.zeros_like(self.depth).scatter_add_(0, self.modality, self.share * present)
             baseline = baseline * present
@@ -100,7 +104,8 @@ class Normaliser(nn.Module):
 
 def dropout_mask(like: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
     """Draw zeros at the `rate`, rounded down to 1/256, and scale the rest up. A random word makes eight draws."""
-    size, cut = math.prod(shape), int(256 * rate)
+    size = math.prod(shape)
+    cut = int(256 * rate)
     words = torch.empty(-(-size // 8), dtype=torch.int64, device=like.device).random_(-(2**63), None)
     if not can_use_kernels(like):
         return words.view(torch.uint8)[:size].view(shape).to(like.dtype).ge_(cut).mul_(256 / (256 - cut))
@@ -159,7 +164,8 @@ class GeneLayer(nn.Module):
 
     def _sparse_product(self, inputs: Inputs) -> tuple[Tensor, Backward]:
         masks, choice = self._masks(inputs)
-        entries, baselines = (*inputs.excess[:3], masks, choice), masks * inputs.baseline
+        entries = (*inputs.excess[:3], masks, choice)
+        baselines = masks * inputs.baseline
         product = (baselines @ self.weight).index_select(0, choice)
         kernels.add_product(*entries, self.weight, product)
 
@@ -173,7 +179,8 @@ class GeneLayer(nn.Module):
 
     def _masks(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the masks, and each cell's choice among them."""
-        weight, n_cells = self.weight, inputs.excess.n_rows
+        weight = self.weight
+        n_cells = inputs.excess.n_rows
         if not self.training:
             return self.reliability[None], inputs.excess.starts.new_zeros(n_cells)
         masks = dropout_mask(weight, (N_MASKS, len(weight)), self.dropout_rate).mul_(self.reliability)

@@ -162,7 +162,8 @@ class StrastiveModule(BaseModuleClass):
 
     def generative(self, target: Tensor, background: Tensor, nuisances: Tensor, library: Tensor) -> dict[str, Tensor]:
         """Decode as far as the last `hidden` layer. `output` takes it from there, fused with the likelihood."""
-        (first, norm, activation), inputs = self.decoder, torch.cat([target, background, nuisances], dim=1)
+        (first, norm, activation) = self.decoder
+        inputs = torch.cat([target, background, nuisances], dim=1)
         if self.query_batches is None:
             hidden = first(inputs)
         else:
@@ -189,7 +190,8 @@ class StrastiveModule(BaseModuleClass):
         """
         kl = {}
         for space in SPACES:
-            mean, log_variance = inference_outputs[f"{space}_mean"], inference_outputs[f"{space}_log_variance"]
+            mean = inference_outputs[f"{space}_mean"]
+            log_variance = inference_outputs[f"{space}_log_variance"]
             kl[f"kl_{space}"] = (torch.addcmul(log_variance.expm1(), mean, mean) - log_variance).sum(dim=1) / 2
         divergence = kl["kl_target"] + kl["kl_background"]
         likelihood = self.output.log_likelihood if self.training else self.output.log_prob
@@ -203,7 +205,9 @@ class StrastiveModule(BaseModuleClass):
         return LossOutput(loss=loss, reconstruction_loss=reconstruction, kl_local=kl, extra_metrics=heads)
 
     def _head_loss(self, i: int, tensors: Batch, latent: Tensor) -> Tensor:
-        covariate, head, label = self.covariates[i], self.heads[i], tensors[f"label_{i}"]
+        covariate = self.covariates[i]
+        head = self.heads[i]
+        label = tensors[f"label_{i}"]
         known = ~label[:, :1].isnan()
         if covariate.kind == "graph":
             neighbours = self.encode(
@@ -211,7 +215,8 @@ class StrastiveModule(BaseModuleClass):
             )
             return head(latent[known[:, 0]], neighbours[known[:, 0]], label[known[:, 0]])
         # Blanks are replaced before computing: a NaN masked afterwards still reaches the gradient.
-        label, n_known = label.nan_to_num(), known.sum().clamp(min=1)
+        label = label.nan_to_num()
+        n_known = known.sum().clamp(min=1)
         if covariate.levels:
             return (head(latent).log_softmax(dim=1) * (label / -n_known)).sum()
         errors = (head(latent) - label) * known

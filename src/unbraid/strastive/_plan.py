@@ -94,7 +94,8 @@ class StrastivePlan(TrainingPlan):
             min_kl_weight=min_kl_weight,
             max_kl_weight=max_kl_weight,
         )
-        self.objective, self.n_steps = objective, n_steps
+        self.objective = objective
+        self.n_steps = n_steps
         self._terms: dict[str, list[Tensor]] = defaultdict(list)
         self._names: list[str] = []
         modelled = [covariate for covariate in module.covariates if covariate.space in SPACES]
@@ -180,7 +181,8 @@ class StrastivePlan(TrainingPlan):
         latents, _, output = self.forward(batch, loss_kwargs={"kl_weight": kl_weight})
         terms = self.penalties(batch, latents) | output.extra_metrics
         # Metrics that a subclass of the module adds are logged, and carry no weight.
-        values, weights = torch.stack(list(terms.values())), [self.weights.get(name, 0.0) for name in terms]
+        values = torch.stack(list(terms.values()))
+        weights = [self.weights.get(name, 0.0) for name in terms]
         loss = output.loss + values @ values.new_tensor(weights)
         with torch.no_grad():
             elbo = torch.stack([*output.reconstruction_loss.values(), *output.kl_local.values()]).mean(dim=1)
@@ -221,7 +223,8 @@ class RestoreBest(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Keep the weights if they are the best so far."""
         if (value := float(trainer.callback_metrics[MONITOR])) < self.lowest:
-            self.lowest, self.weights = value, deepcopy(pl_module.state_dict())
+            self.lowest = value
+            self.weights = deepcopy(pl_module.state_dict())
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Put them back."""

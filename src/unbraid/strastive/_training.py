@@ -18,7 +18,8 @@ from unbraid.strastive.data._loader import DonorSplitter, Examples
 
 MIN_BATCH_SIZE = 16
 _CELLS_TO_SEE = 160_000
-_MIN_EPOCHS, _MAX_EPOCHS = 3, 30
+_MIN_EPOCHS = 3
+_MAX_EPOCHS = 30
 _NOT_FOR_TRAINING = {
     "whole donors are held out when the model is built; `split_key` sets another split": (
         "train_size validation_size shuffle_set_split datasplitter_kwargs datamodule"

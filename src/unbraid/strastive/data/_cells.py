@@ -50,7 +50,8 @@ class Labels:
     """The columns and graphs of an AnnData, or of a MuData and its modalities."""
 
     def __init__(self, data: Data, source: Source) -> None:
-        self.data, self.source = data, source
+        self.data = data
+        self.source = source
         self.rna = _modality(data, source.rna_modality) if isinstance(data, MuData) else data
         if not self.rna.n_obs:
             raise InputError("The data hold no cells.")
@@ -171,7 +172,8 @@ class Cells(Labels):
 
     def light_copy(self) -> AnnData:
         """Return an AnnData with every label but the registered fields, and the genes' counts, uncopied, in `X`."""
-        obs, notes = self.obs(), np.atleast_1d(self.data.uns.get("notes", [])).tolist()
+        obs = self.obs()
+        notes = np.atleast_1d(self.data.uns.get("notes", [])).tolist()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*names are not unique")
             obs = obs[[key for key in obs if "_scvi_" not in str(key)]].copy()
@@ -220,7 +222,9 @@ class Cells(Labels):
         return pd.util.hash_array(self.features.index.to_numpy(object))
 
     def _summarise(self) -> tuple[pd.DataFrame, np.ndarray]:
-        parts, salt, checksums = [], self._salt(), np.zeros(len(self.features), np.uint64)
+        parts = []
+        salt = self._salt()
+        checksums = np.zeros(len(self.features), np.uint64)
         for rows in np.array_split(np.arange(len(self)), -(-len(self) // CHUNK_SIZE)):
             counts = self._aligned([block.read_checked(rows) for block in self._blocks.values()])
             # The sum wraps round at 2^64. With fewer bits, cells of two large cohorts would match by chance.
@@ -310,16 +314,20 @@ def _protein_block(data: AnnData | MuData, source: Source) -> _Block:
         protein = _modality(data, source.protein_modality)
         if not protein.obs_names.equals(_modality(data, source.rna_modality).obs_names):
             raise InputError("The RNA and antibody modalities must hold the same cells in the same order. Subset both.")
-        matrix, names, where = protein.X, protein.var_names, f"`X` of {source.protein_modality!r}"
+        matrix = protein.X
+        names = protein.var_names
+        where = f"`X` of {source.protein_modality!r}"
     else:
         key = source.protein_obsm_key or source.protein_modality
         holder = _modality(data, source.rna_modality) if isinstance(data, MuData) else data
-        table, where = holder.obsm.get(key), f"`obsm[{key!r}]`"
+        table = holder.obsm.get(key)
+        where = f"`obsm[{key!r}]`"
         if not isinstance(table, pd.DataFrame):
             raise InputError(
                 f"The model needs antibody counts: {where} must be a DataFrame with a column per antibody."
             )
-        matrix, names = table.to_numpy(), table.columns
+        matrix = table.to_numpy()
+        names = table.columns
     return _Block(matrix, pd.DataFrame(index="protein:" + names.astype(str)), where)
 
 

@@ -77,7 +77,8 @@ class Covariate:
         """Return a user's column as floats, or as text in the spelling of `levels`, with NaN where it is blank."""
         if self.kind != "categorical":
             return _as_numbers(column, self.name)
-        text, known = as_text(column), {spelling_key(level): level for level in self.levels}
+        text = as_text(column)
+        known = {spelling_key(level): level for level in self.levels}
         spelling = {
             name: name if name in self.levels else known.get(key, None if key in _NOT_AVAILABLE + _NO_CLASS else name)
             for name in text.dropna().unique()
@@ -116,7 +117,9 @@ class Covariate:
         numbers = pd.DataFrame({"donor": donor.to_numpy(), "x": values.to_numpy()}).dropna().drop_duplicates()["x"]
         if numbers.nunique() < 2:
             return self
-        mean, scale, bend = float(numbers.mean()), float(numbers.std()), []
+        mean = float(numbers.mean())
+        scale = float(numbers.std())
+        bend = []
         if self.space == "target" and numbers.nunique() > 2:
             x = (numbers.to_numpy() - mean) / scale
             parabola = np.array([1, *-np.polyfit(x, x**2, 1)])

@@ -54,7 +54,11 @@ class CovariateField(BaseAnnDataField):
 
     def __init__(self, registry_key: str, key: str | None, role: Role, source: Source, roles: Roles) -> None:
         super().__init__()
-        self._registry_key, self.key, self.role, self.source, self.roles = registry_key, key, role, source, roles
+        self._registry_key = registry_key
+        self.key = key
+        self.role = role
+        self.source = source
+        self.roles = roles
 
     registry_key = property(lambda self: self._registry_key)
     attr_name = property(lambda self: "obs")
@@ -68,7 +72,9 @@ class CovariateField(BaseAnnDataField):
 
     def register_field(self, adata: Data) -> dict[str, Any]:
         """Decide what the column holds, and store it as numbers."""
-        labels, roles, name = Labels(adata, self.source), self.roles, self.key or REGISTRY_KEYS.BATCH_KEY
+        labels = Labels(adata, self.source)
+        roles = self.roles
+        name = self.key or REGISTRY_KEYS.BATCH_KEY
         column = self._column(labels)
         kept = find_leftovers(labels.obs(), roles)[0]
         column = column if kept.all() or self.registry_key == REGISTRY_KEYS.BATCH_KEY else column[kept]
@@ -91,7 +97,8 @@ class CovariateField(BaseAnnDataField):
 
     def transfer_field(self, state_registry: dict[str, Any], adata_target: Data, **kwargs: Any) -> dict[str, Any]:
         """Store the column of other data as it was read in the first. Classes that are new become blank."""
-        labels, covariate = Labels(adata_target, self.source), Covariate(**state_registry["covariate"])
+        labels = Labels(adata_target, self.source)
+        covariate = Covariate(**state_registry["covariate"])
         column = self._column(labels)
         if covariate.kind == "continuous":
             column = column.where(find_leftovers(labels.obs(), self.roles, allow_all=True)[0])
@@ -108,7 +115,8 @@ class CovariateField(BaseAnnDataField):
 
     def view_state_registry(self, state_registry: dict[str, Any]) -> Table:
         """Show the column and its classes."""
-        covariate, table = state_registry["covariate"], Table("Column", "Kind", "Classes", title=self.registry_key)
+        covariate = state_registry["covariate"]
+        table = Table("Column", "Kind", "Classes", title=self.registry_key)
         table.add_row(covariate["name"], covariate["kind"], examples(covariate["levels"], 20))
         return table
 

@@ -23,7 +23,8 @@ MAX_WEIGHT = 5.0
 POOL_NONZEROS = 24_000_000
 BLOCKS_PER_POOL = 256
 MAX_VALIDATION_CELLS = 4096
-BAG_SIZE, MIN_BAGS = 16, 8
+BAG_SIZE = 16
+MIN_BAGS = 8
 LOWEST_DEPTH = 0.05
 """Half the cells are thinned, to a fraction of their reads that is log-uniform from this to 1."""
 
@@ -39,7 +40,8 @@ def balancing_weights(targets: list[np.ndarray], others: list[np.ndarray], weigh
         for other in others:
             known = (target >= 0) & (other >= 0)
             if known.any():
-                t, b = target[known], other[known]
+                t = target[known]
+                b = other[known]
                 joint = sparse.coo_matrix((weights[known], (t, b))).toarray()
                 independent = np.outer(joint.sum(axis=1), joint.sum(axis=0)) / joint.sum()
                 weights[known] *= ((independent + 1) / (joint + 1))[t, b]
@@ -54,7 +56,8 @@ def _strata(values: pd.Series, covariate: Covariate) -> np.ndarray:
 
 def _sampling_weights(study: Study, rows: np.ndarray) -> np.ndarray:
     """Donors are the replicates, so each counts alike, and so does each class of a target."""
-    donors, targets = pd.factorize(study.donor.iloc[rows])[0], study.labelled("target")
+    donors = pd.factorize(study.donor.iloc[rows])[0]
+    targets = study.labelled("target")
     weights = 1 / np.bincount(donors)[donors] if targets else np.ones(len(rows))
     codes = [_strata(study.column(target).iloc[rows], target) for target in targets]
     for target, classes in zip(targets, codes, strict=True):
@@ -121,7 +124,8 @@ class Examples:
                 examples.arrays[f"label_{i}"] = study.design(covariate)[rows]
         if not plain:
             targets = study.labelled("target")
-            examples.weights, examples.thin = _sampling_weights(study, rows), bool(targets)
+            examples.weights = _sampling_weights(study, rows)
+            examples.thin = bool(targets)
             if numbers := [study.column(target) for target in targets if not (target.levels or target.by_cell)]:
                 examples.bags = group_codes(study.donor, study.cell_type, *numbers)[rows]
         return examples
@@ -139,7 +143,8 @@ class Batches:
     """
 
     def __init__(self, examples: Examples, batch_size: int) -> None:
-        self.examples, self.rows = examples, examples.rows
+        self.examples = examples
+        self.rows = examples.rows
         self.n_batches = max(1, round(len(self.rows) / batch_size))
         self.bag_size = min(BAG_SIZE, batch_size // MIN_BAGS)
         nonzeros = examples.cells.summary["detected"].iloc[self.rows].sum() * (1 + len(examples.graphs))
@@ -186,7 +191,8 @@ class Batches:
         return self.kept, positions
 
     def _pool(self, positions: np.ndarray, cuts: np.ndarray, rng: np.random.Generator) -> Iterator[Batch]:
-        examples, arrays = self.examples, {}
+        examples = self.examples
+        arrays = {}
         if examples.bags is not None:
             order, arrays["bag"] = self._in_bags(examples.bags[positions], rng)
             positions = positions[order]
@@ -211,7 +217,8 @@ def _draw_neighbours(graph: sparse.csr_matrix, cells: np.ndarray, rng: np.random
     """Draw a neighbour of each cell, or the cell itself if it has none."""
     start = graph.indptr[cells]
     degree = graph.indptr[cells + 1] - start
-    neighbours, linked = cells.copy(), degree > 0
+    neighbours = cells.copy()
+    linked = degree > 0
     neighbours[linked] = graph.indices[start[linked] + rng.integers(degree[linked])]
     return neighbours
 
@@ -224,7 +231,8 @@ class DonorSplitter(LightningDataModule):
         self.train = Batches(train, batch_size)
         self.validation: list[Batch] = []
         if validation is not None:
-            rng, batches = np.random.default_rng(seed), Batches(validation, batch_size)
+            rng = np.random.default_rng(seed)
+            batches = Batches(validation, batch_size)
             n_batches = -(-MAX_VALIDATION_CELLS // batch_size)
             self.validation = list(islice(batches.serve(batches.draw(rng), rng), n_batches))
 

@@ -65,8 +65,10 @@ def _hold_out_donors(study: Study, rng: np.random.Generator) -> np.ndarray:
             f"Too few donors to hold some out: {study.roles.donor_key!r} has {len(targets)}, and {MIN_DONORS} are "
             "needed. For a spatial target, hold out blocks with `split_key` (`--split`); see `tl.spatial_blocks`."
         )
-    n_test, n_validation = math.ceil(TEST_FRACTION * len(targets)), round(VALIDATION_FRACTION * len(targets))
-    best, least = pd.Series(), (math.inf, math.inf, math.inf)
+    n_test = math.ceil(TEST_FRACTION * len(targets))
+    n_validation = round(VALIDATION_FRACTION * len(targets))
+    best = pd.Series()
+    least = (math.inf, math.inf, math.inf)
     classes = (
         _donor_classes(study, study.labelled("target")),
         _donor_classes(study, study.labelled("background", "nuisance")),
@@ -80,7 +82,8 @@ def _hold_out_donors(study: Study, rng: np.random.Generator) -> np.ndarray:
         train, test = (part.index[part == name] for name in ("train", "test"))
         gaps = _gaps(classes[0], train), _gaps(classes[0], test), _gaps(classes[1], train) + _gaps(classes[1], test)
         if gaps < least:
-            best, least = part, gaps
+            best = part
+            least = gaps
         if not any(gaps):
             break
     return study.donor.map(best).to_numpy()

@@ -64,7 +64,8 @@ class Study:
 
     def _add_column(self, manager: AnnDataManager, registry_key: str) -> None:
         state = manager.registry["field_registries"][registry_key]["state_registry"]
-        covariate, numbers = Covariate(**state["covariate"]), manager.get_from_registry(registry_key).ravel()
+        covariate = Covariate(**state["covariate"])
+        numbers = manager.get_from_registry(registry_key).ravel()
         if covariate.space == "target":
             numbers = np.where(self.kept, numbers, np.nan)
         if covariate.levels:

@@ -24,7 +24,8 @@ def calibrate_heads(module: StrastiveModule, study: Study, rows: np.ndarray, lat
             predicted = head(torch.from_numpy(latent).to(module.device))[:, 0].cpu().numpy()
             keys = [study.donor.to_numpy()[rows], study.design(covariate)[rows, 0]]
             means = pd.Series(predicted, dtype=float).groupby(keys).mean()
-            x, y = means.to_numpy(), means.index.get_level_values(1).to_numpy(float)
+            x = means.to_numpy()
+            y = means.index.get_level_values(1).to_numpy(float)
             # The weights of a checkpoint come calibrated, and must not be stretched a second time.
             if len(x) > 1 and x.std() > 0 and abs(x.mean() - y.mean()) > _CALIBRATED:
                 stretch = float(np.clip(np.cov(x, y)[0, 1] / x.var(ddof=1), 1, MAX_STRETCH))

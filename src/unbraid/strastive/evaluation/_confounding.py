@@ -16,7 +16,8 @@ _COLUMNS = ["target", "column", "r", "p_value", "aliased", "confounded", "declar
 def find_confounders(study: Study, rng: np.random.Generator) -> pd.DataFrame:
     """Test every column of `obs`, and depth, against each target, with donors as the replicates."""
     candidates = _candidates(study)
-    rows, declared = [], {covariate.name for covariate in study.covariates}
+    rows = []
+    declared = {covariate.name for covariate in study.covariates}
     for target in study.labelled("target"):
         values = study.column(target)
         units = find_units(study.donor, values)

@@ -13,7 +13,8 @@ from unbraid.strastive.data._study import Study, capped, filled, group_codes
 CELLS_PER_DONOR = 300
 COVERAGE = 0.99
 """The fraction of donors like those of the study that should be taken as in distribution."""
-_PRIOR_SPREAD, _PRIOR_DF = 0.25, 4
+_PRIOR_SPREAD = 0.25
+_PRIOR_DF = 4
 _MAX_DONORS = 100
 _CELLS_PER_CONTROL = 500
 _UNMEASURABLE = 0.01
@@ -35,17 +36,17 @@ def sum_counts(
 
     Each cell is encoded, and decoded at the average batch, so that no label is needed. `factors` rescale the genes.
     """
-    module, cells = inference.module, inference.cells
-    rows, genes = capped(rows, groups, CELLS_PER_DONOR, rng), np.flatnonzero(cells.present[: cells.n_genes])
+    module = inference.module
+    cells = inference.cells
+    rows = capped(rows, groups, CELLS_PER_DONOR, rng)
+    genes = np.flatnonzero(cells.present[: cells.n_genes])
     average = [filled(np.full((len(rows), c.width), np.nan), c) for c in module.covariates if c.space == "nuisance"]
     average.append(np.zeros((len(rows), 0 if module.query_batches is None else len(module.query_batches))))
     decoded = inference.decode(inference.encode(rows), np.hstack(average))
     sums = np.zeros((3, groups.max() + 1, len(genes)))
     for (chunk, counts), fractions in zip(cells.chunks(rows, inference.chunk_size), decoded, strict=True):
-        observed, expected = (
-            counts[:, genes].toarray(),
-            fractions[:, genes] * (1 if factors is None else factors[genes]),
-        )
+        observed = counts[:, genes].toarray()
+        expected = fractions[:, genes] * (1 if factors is None else factors[genes])
         expected *= observed.sum(axis=1, keepdims=True) / expected.sum(axis=1, keepdims=True)
         used, position = np.unique(groups[chunk], return_inverse=True)
         member = sparse.csr_matrix((np.ones(len(chunk), np.float32), (position, np.arange(len(chunk)))))
@@ -89,7 +90,8 @@ def misfit_limit(misfits: np.ndarray) -> float:
     # A donor of a cell or two has no measurable misfit. Its log would widen the interval until any cohort passed.
     if (measured := misfits > _UNMEASURABLE).any():
         misfits = misfits[measured]
-    logs, n = np.log(misfits), len(misfits)
+    logs = np.log(misfits)
+    n = len(misfits)
     df = _PRIOR_DF + n - 1
     variance = (_PRIOR_DF * _PRIOR_SPREAD**2 + n * logs.var()) / df
     return float(np.exp(logs.mean() + stats.t.ppf(COVERAGE, df) * np.sqrt(variance * (1 + 1 / n))))
@@ -103,7 +105,8 @@ def find_reference(inference: Inference, study: Study, train: np.ndarray, seed: 
     classes = [target for target in study.labelled("target") if target.levels]
     groups = group_codes(study.donor, *map(study.column, classes))
     rows = np.flatnonzero(held & study.donor.isin(donors))
-    sums, used = sum_counts(inference, rows, groups, None, rng), np.unique(groups[rows])
+    sums = sum_counts(inference, rows, groups, None, rng)
+    used = np.unique(groups[rows])
     controls = {}
     for target in classes:
         is_control = (study.column(target) == target.levels[0]).to_numpy()

@@ -89,11 +89,13 @@ def conclude(
     target: Covariate, table: pd.DataFrame, scores: dict[str, Any], held_out: str, obstacle: str
 ) -> dict[str, Any]:
     """Put a target's table of types into a verdict and words. `obstacle` is the reason if there can be no verdict."""
-    p, n_donors = float(table["p_value"].min()), int(table["n_donors"].iloc[0])
+    p = float(table["p_value"].min())
+    n_donors = int(table["n_donors"].iloc[0])
     types = list(table["cell_type"].iloc[1:][table["signal"].iloc[1:]])
     verdict = "undetermined" if np.isnan(p) else "signal" if p <= ALPHA else "none"
     bends = bool((table["bend_p_value"] <= ALPHA).any())
-    unit, metric = "cells" if target.kind == "graph" else "donors", "r" if target.kind == "continuous" else "auc"
+    unit = "cells" if target.kind == "graph" else "donors"
+    metric = "r" if target.kind == "continuous" else "auc"
     figures = "; ".join(f"{name} {units[unit][metric]:.2f}" for name, units in scores.items())
     if target.kind == "graph":
         words = f"among held-out cells (p = {p:.2g}, shuffling cells, not donors). AUC of edges: {figures}."
@@ -142,7 +144,8 @@ def evaluate_cohort(predictions: list[HeldOut], rng: np.random.Generator, *, kno
 def held_out(study: Study, target: Covariate, scores: np.ndarray, rows: np.ndarray, *, folds: bool) -> HeldOut:
     """Gather the predictions for some `rows` of the study. `scores` has an entry for each of them."""
     types = study.cell_type.iloc[rows] if study.cell_type_key else None
-    values, donor = study.column(target).iloc[rows], study.donor.iloc[rows]
+    values = study.column(target).iloc[rows]
+    donor = study.donor.iloc[rows]
     # A signal must not come from a background, such as sex. Cell types get their own tests, and donors are the units.
     backgrounds = [
         c for c in study.labelled("background") if c.name not in (study.cell_type_key, study.roles.donor_key)
@@ -202,7 +205,8 @@ class Evaluator:
         return np.sort(self._rng().permutation(np.flatnonzero(allowed))[:MAX_FITTING_CELLS])
 
     def _labelled(self, target: Covariate, baselines: bool) -> tuple[dict[str, Any], pd.DataFrame]:
-        known, donor = self.study.column(target).notna().to_numpy(), self.study.donor
+        known = self.study.column(target).notna().to_numpy()
+        donor = self.study.donor
         if self.folds is None:
             parts = [(self.split == "train", self.split == "test")]
         else:
@@ -213,7 +217,8 @@ class Evaluator:
         if baselines:
             parts = [(train & known, test & known) for train, test in parts if (test & known).any()]
             methods |= {name: values[rows] for name, values in self._baselines(target, parts).items()}
-        table, scores = held.test(self._rng()), {name: held.figures(values) for name, values in methods.items()}
+        table = held.test(self._rng())
+        scores = {name: held.figures(values) for name, values in methods.items()}
         remedy = "Cross-validation (`--folds`) holds out every donor" if self.folds is None else "More are needed"
         obstacle = f"{table['n_donors'].iloc[0]} held-out donors are too few for any result to be significant. {remedy}"
         where = "test donors" if self.folds is None else "every donor, in folds"
@@ -221,18 +226,21 @@ class Evaluator:
             self.folds is None
             and donor.iloc[rows].isin(donor[np.isin(self.split, ["train", "validation"])].unique()).any()
         ):
-            table, where = with_verdicts(table.assign(p_value=np.nan, bend_p_value=np.nan)), "cells"
+            table = with_verdicts(table.assign(p_value=np.nan, bend_p_value=np.nan))
+            where = "cells"
             obstacle = "test cells share donors with training cells, so the model may only recognise donors"
         return conclude(target, table, scores, where, obstacle), table
 
     def _baselines(self, target: Covariate, parts: Parts) -> dict[str, np.ndarray]:
         design = self.study.design(target)[:, : len(target.levels) or 1]
-        donor, units = self.study.donor.to_numpy(), find_units(self.study.donor, self.study.column(target))
+        donor = self.study.donor.to_numpy()
+        units = find_units(self.study.donor, self.study.column(target))
         depth = np.log(self.study.cells.summary[["depth", "detected"]].to_numpy())
         scores = {name: np.full(design.shape, np.nan) for name in ("ridge", "ridge on donors", "depth")}
         for train, test in parts:
             rows = self._fitting_rows(train)
-            cells, own = self.inputs(rows), units[rows]
+            cells = self.inputs(rows)
+            own = units[rows]
             means = unit_means(cells, own), unit_means(design[rows], own), unit_labels(donor[rows], own)
             ridges = {
                 "ridge": fit_ridge(cells, design[rows], donor[rows], own),
@@ -255,7 +263,8 @@ class Evaluator:
             methods["pca"] = np.vstack([pca.transform(self.inputs(chunk)) for chunk in chunks])
             methods["depth"] = np.log(self.study.cells.summary[["depth", "detected"]].to_numpy()[test])
         scores = {name: {"cells": {"auc": self._edge_test(target, points)[0][0]}} for name, points in methods.items()}
-        types, donor = self.study.cell_type.iloc[test], self.study.donor.iloc[test]
+        types = self.study.cell_type.iloc[test]
+        donor = self.study.donor.iloc[test]
         subsets = {ALL: np.ones(len(test), bool)}
         subsets |= {name: (types == name).to_numpy() for name in sorted(set(types)) if self.study.cell_type_key}
         auc, p = self._edge_test(target, methods["model"], np.array(list(subsets.values())))
@@ -268,7 +277,8 @@ class Evaluator:
         self, covariate: Covariate, points: np.ndarray, subsets: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         test = self.split == "test"
-        graph, groups = self.study.graphs[covariate.name][test][:, test], self.study.graph_groups(covariate)[test]
+        graph = self.study.graphs[covariate.name][test][:, test]
+        groups = self.study.graph_groups(covariate)[test]
         return edge_test(points, graph, groups, self._rng(), subsets)
 
     def _probe(self, covariate: Covariate, points: np.ndarray) -> tuple[str, float, float, str]:
@@ -276,9 +286,11 @@ class Evaluator:
         if covariate.kind == "graph":
             auc = self._edge_test(covariate, points[test])[0][0]
             return "auc", auc, 0.5, "No edge joins two test cells." * bool(np.isnan(auc))
-        values, design = self.study.column(covariate), self.study.design(covariate)
+        values = self.study.column(covariate)
+        design = self.study.design(covariate)
         known = values.notna().to_numpy()
-        rows, test = self._fitting_rows(known & (self.split == "train")), known & test
+        rows = self._fitting_rows(known & (self.split == "train"))
+        test = known & test
         metric = {0: "r", 2: "auc"}.get(len(covariate.levels), "accuracy")
         chance = {"r": 0.0, "auc": 0.5}.get(metric, float(design[test].sum(axis=0).max() / max(test.sum(), 1)))
         for part, seen in (("test", values[test].unique()), ("training", values.iloc[rows].unique())):

@@ -16,20 +16,23 @@ from unbraid.strastive.data._units import unit_means
 
 MAX_FITTING_CELLS = 8000
 _PENALTIES = 10.0 ** np.arange(0, 6)
-_N_SHUFFLES, _MAX_EDGES = 199, 20_000
+_N_SHUFFLES = 199
+_MAX_EDGES = 20_000
 
 
 def score(covariate: Covariate, design: np.ndarray, scores: np.ndarray) -> dict[str, float]:
     """Compare scores with the truth, both encoded as the covariate's design. Undefined figures are NaN."""
     known = ~np.isnan(design[:, 0])
-    design, scores = design[known], scores[known]
+    design = design[known]
+    scores = scores[known]
     if covariate.levels:
         seen = [i for i in range(covariate.width) if 0 < design[:, i].sum() < len(design)]
         return {
             "auc": float(np.mean([roc_auc_score(design[:, i], scores[:, i]) for i in seen])) if seen else np.nan,
             "accuracy": float(np.mean(design.argmax(axis=1) == scores.argmax(axis=1))) if known.any() else np.nan,
         }
-    truth, predicted = design[:, 0].astype(float), scores[:, 0].astype(float)
+    truth = design[:, 0].astype(float)
+    predicted = scores[:, 0].astype(float)
     fit = stats.linregress(truth, predicted) if len(np.unique(truth)) > 1 else None
     return {
         "r": float(fit.rvalue) if fit else np.nan,
@@ -83,10 +86,13 @@ def edge_test(
     if not len(first):
         return auc, auc
     kept = rng.permutation(len(first))[:_MAX_EDGES]
-    first, second = first[kept], second[kept]
-    touched, codes = subsets[:, first] | subsets[:, second], pd.factorize(groups)[0]
+    first = first[kept]
+    second = second[kept]
+    touched = subsets[:, first] | subsets[:, second]
+    codes = pd.factorize(groups)[0]
     by_group = np.argsort(codes, kind="stable")
-    distances, unjoined = [np.linalg.norm(points[first] - points[second], axis=1)], []
+    distances = [np.linalg.norm(points[first] - points[second], axis=1)]
+    unjoined = []
     for i in range(_N_SHUFFLES):
         swap = np.empty(len(codes), int)
         swap[by_group] = np.lexsort((rng.random(len(codes)), codes))
@@ -94,7 +100,8 @@ def edge_test(
         if i < 10:
             unjoined.append(~np.asarray(graph[swap[first], swap[second]]).ravel())
     for i, own in enumerate(touched):
-        edges, others = distances[0][own], np.array(distances[1:11])[np.array(unjoined) & own]
+        edges = distances[0][own]
+        others = np.array(distances[1:11])[np.array(unjoined) & own]
         if len(edges) and len(others):
             auc[i] = stats.mannwhitneyu(others, edges).statistic / len(edges) / len(others)
     closeness = -np.array(distances, float) @ touched.T

@@ -90,17 +90,21 @@ class HeldOut:
 
     def _statistics(self, subsets: list[np.ndarray], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return Fisher's z as permutations x subsets x tests, for the predictions and for perfect ones."""
-        truth, donors = unit_means(self.design, self.units), unit_labels(self.donor, self.units)
+        truth = unit_means(self.design, self.units)
+        donors = unit_labels(self.donor, self.units)
         if self.target.bend:  # A trend must not pass for a bend in these donors either.
             truth = np.hstack([truth[:, :1], unit_residuals(truth[:, 1:], truth[:, :1], np.zeros(len(truth))).round(9)])
         codes = pd.factorize(donors)[0]
         paired = bool(self.target.levels) and (np.bincount(codes) > 1).mean() >= 0.5
-        groups, nuisances = codes * paired, unit_means(self.nuisances, self.units)
+        groups = codes * paired
+        nuisances = unit_means(self.nuisances, self.units)
         orders = Relabellings.draw(donors, truth, rng).orders
         labels = np.stack([unit_residuals(column[orders].T, nuisances, groups) for column in truth.T])
-        observed, perfect = [], []
+        observed = []
+        perfect = []
         for units in subsets:
-            own, both = np.unique(units[units >= 0]), np.zeros((len(truth), 2 * truth.shape[1]))
+            own = np.unique(units[units >= 0])
+            both = np.zeros((len(truth), 2 * truth.shape[1]))
             if len(own):
                 means = np.hstack([unit_means(self.scores, units), truth[own]])
                 both[own] = unit_residuals(means, nuisances[own], groups[own])

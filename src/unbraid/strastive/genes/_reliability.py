@@ -22,7 +22,8 @@ def gene_reliability(inference: Inference, study: Study, rows: np.ndarray) -> np
     read the batch, and put the few donors who go against it right by heart. So it gets the batch's genes turned down.
     The nuisances' effects are estimated beside the targets', less what chance would give.
     """
-    targets, reliability = study.labelled("target"), np.ones(len(study.cells.features), np.float32)
+    targets = study.labelled("target")
+    reliability = np.ones(len(study.cells.features), np.float32)
     nuisances = study.nuisances()[rows]
     classes = [study.column(c) for c in (*targets, *study.labelled("nuisance")) if not c.by_cell]
     units = np.unique(group_codes(study.donor, *classes)[rows], return_inverse=True)[1]
@@ -40,12 +41,15 @@ def gene_reliability(inference: Inference, study: Study, rows: np.ndarray) -> np
     by_unit, by_type = (
         sparse.csr_matrix((1 / np.bincount(c)[c], (c, np.arange(len(c))))).tocsc() for c in (units, types)
     )
-    averages, means, start = sparse.vstack([by_unit, by_type], format="csc"), 0, 0
+    averages = sparse.vstack([by_unit, by_type], format="csc")
+    means = 0
+    start = 0
     for inputs in inference.inputs(rows):
         means = means + averages[:, start : (start := start + inputs.excess.n_rows)] @ inputs.dense.cpu().numpy()
     unit_mean, type_mean = np.vsplit(np.asarray(means), [len(design)])
     y = unit_mean - (by_unit @ by_type.sign().T) @ type_mean
-    y, solver = y - y.mean(axis=0), np.linalg.pinv(design, rcond=1e-6)
+    y = y - y.mean(axis=0)
+    solver = np.linalg.pinv(design, rcond=1e-6)
     noise = np.square(y - design @ (solver @ y)).sum(axis=0) / df
     explained = [
         (np.square(fit @ y).sum(axis=0) - np.square(fit).sum() * noise).clip(min=0) / len(y)

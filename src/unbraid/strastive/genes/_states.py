@@ -175,7 +175,8 @@ def _test_neighbourhoods(positions: np.ndarray, units: np.ndarray, contrast: Con
         observed = np.column_stack([np.bincount(units[own[:size]], minlength=n_units) for own in neighbours])
         expected = np.outer(n_cells, np.full(len(centres), size / len(units)))
         tables.append(Changes.fit(observed[chosen.rows], expected[chosen.rows], chosen).table(bend=curved is not None))
-    wide, narrow = tables[0], tables[-1]
+    wide = tables[0]
+    narrow = tables[-1]
     only_narrow = (narrow["p"] < ALPHA / len(sizes)) & (wide["p"] >= ALPHA / len(sizes))
     change = wide["log2fc"].mask(only_narrow, narrow["log2fc"])
     p = np.minimum(len(sizes) * np.minimum(wide["p"], narrow["p"]), 1)

@@ -23,14 +23,16 @@ class CountDecoder(nn.Module):
 
     def __init__(self, n_hidden: int, block_sizes: list[int], likelihood: Likelihood) -> None:
         super().__init__()
-        self.block_sizes, n_features = block_sizes, sum(block_sizes)
+        self.block_sizes = block_sizes
+        n_features = sum(block_sizes)
         self.share_logits = nn.Linear(n_hidden, n_features)
         self.dropout_logits = nn.Linear(n_hidden, n_features) if likelihood == "zinb" else None
         self.log_theta = None if likelihood == "poisson" else nn.Parameter(torch.zeros(n_features))
 
     def forward(self, hidden: Tensor, library: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the log of the mean before zero inflation, and the logits of an extra zero: cells x features."""
-        blocks, log_library = self.share_logits(hidden).split(self.block_sizes, dim=1), library.clamp(min=1e-6).log()
+        blocks = self.share_logits(hidden).split(self.block_sizes, dim=1)
+        log_library = library.clamp(min=1e-6).log()
         log_mean = torch.cat([block.log_softmax(dim=1) + log_library[:, [i]] for i, block in enumerate(blocks)], dim=1)
         return log_mean, None if self.dropout_logits is None else self.dropout_logits(hidden)
 
@@ -48,15 +50,14 @@ class CountDecoder(nn.Module):
     def _fused(self, counts: SparseRows, hidden: Tensor, library: Tensor) -> tuple[Tensor, Backward]:
         """Compute `log_likelihood` on the CPU outside autograd, with the way back to `hidden` and each parameter."""
         layers = [layer for layer in (self.share_logits, self.dropout_logits) if layer is not None]
-        logits, n_cells, lacking = (
-            [matmul(hidden, layer.weight.T) for layer in layers],
-            len(hidden),
-            hidden.new_empty(0),
-        )
+        logits = [matmul(hidden, layer.weight.T) for layer in layers]
+        n_cells = len(hidden)
+        lacking = hidden.new_empty(0)
         dropout = (logits[1], layers[1].bias) if len(layers) > 1 else (lacking.view(n_cells, 0), lacking)
         theta = lacking if self.log_theta is None else self.log_theta.exp()
         totals = hidden.new_empty(-(-n_cells // _likelihood_kernels.CELLS_AT_ONCE))
-        sums, bounds = hidden.new_zeros(len(totals), 3, counts.n_columns), np.cumsum([0, *self.block_sizes])
+        sums = hidden.new_zeros(len(totals), 3, counts.n_columns)
+        bounds = np.cumsum([0, *self.block_sizes])
         _likelihood_kernels.log_likelihood(
             *counts[:3], bounds, library, logits[0], layers[0].bias, *dropout, theta, totals, sums
         )
@@ -64,7 +65,8 @@ class CountDecoder(nn.Module):
         def back(upstream: Tensor) -> list[Tensor]:
             factor = upstream / n_cells
             *d_biases, d_log_theta = sums.sum(dim=0).mul_(factor)
-            d_hidden, weighted = hidden.new_zeros(hidden.shape), hidden * factor
+            d_hidden = hidden.new_zeros(hidden.shape)
+            weighted = hidden * factor
             gradients = [d_log_theta] if len(theta) else []
             for layer, d_logits, d_bias in zip(layers, logits, d_biases, strict=False):
                 gradients += [matmul(d_logits.T, weighted), d_bias]
@@ -75,7 +77,9 @@ class CountDecoder(nn.Module):
 
 
 def _in_torch(counts: SparseRows, log_mean: Tensor, dropout_logits: Tensor | None, log_theta: Tensor | None) -> Tensor:
-    rows, columns, x = counts.rows(), counts.columns, counts.values
+    rows = counts.rows()
+    columns = counts.columns
+    x = counts.values
     flat = rows * counts.n_columns + columns
 
     def at_counts(dense: Tensor) -> Tensor:
