@@ -45,14 +45,14 @@ def moderate(
 def shrink(estimate: np.ndarray, error: np.ndarray) -> np.ndarray:
     """Return posterior means under a prior that is learnt from all the estimates (Stephens, 2017, Biostatistics 18).
 
-    The prior is a mixture of normals about zero, of which the first has no width. Each estimate is normal about its
-    true value, with the positive standard deviation `error`.
+    Each estimate is normal about its true value, with the positive standard deviation `error`. The prior is on their
+    ratio, since a precisely measured gene can show a smaller change: a mixture of normals about zero, of which the
+    first has no width.
     """
-    smallest = np.median(error) / 4
-    largest = max(2 * np.abs(estimate).max(), 2 * smallest)
-    widths = np.append(0, np.geomspace(smallest, largest, 12))
-    total = widths**2 + error[:, None] ** 2
-    likelihood = special.softmax(-(estimate[:, None] ** 2 / total + np.log(total)) / 2, axis=1)
+    z = estimate / error
+    widths = np.append(0, np.geomspace(0.25, max(2 * np.abs(z).max(), 1), 12))
+    total = widths**2 + 1
+    likelihood = special.softmax(-(z[:, None] ** 2 / total + np.log(total)) / 2, axis=1)
     weights = np.full(len(widths), 1 / len(widths))
     for _ in range(_EM_STEPS):
         weights = weights * ((1 / (likelihood @ weights)) @ likelihood) / len(estimate)

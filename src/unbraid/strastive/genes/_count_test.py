@@ -80,11 +80,21 @@ class Changes:
 
 def _fit(observed: np.ndarray, expected: np.ndarray, chosen: Replicates) -> tuple[np.ndarray, ...]:
     """Return each row's coefficients, their variances if s² is 1, its own s², and its mean count."""
-    # A prior count in proportion to the expectation keeps fits finite, and favours neither direction.
-    counts = _without_outlier(observed, expected) + _PRIOR_COUNT * expected / expected.mean(axis=1, keepdims=True)
+    counts = _with_prior(_without_outlier(observed, expected), expected)
     fit = fit_counts(counts, expected, chosen.design, _DISPERSION, chosen.groups)
     scale = (fit.weights * np.square(counts / fit.mean - 1)).sum(axis=1) / chosen.df
     return fit.coefficients, fit.covariance.diagonal(axis1=1, axis2=2), scale, counts.mean(axis=1)
+
+
+def pooled_change(observed: np.ndarray, expected: np.ndarray, chosen: Replicates) -> np.ndarray:
+    """Return genes x terms from the same regression with Poisson weights: the change in all cells taken together."""
+    expected = expected.T.clip(min=1e-6)
+    return fit_counts(_with_prior(observed.T, expected), expected, chosen.design, 0, chosen.groups).coefficients
+
+
+def _with_prior(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Add a prior count in proportion to the expectation. It keeps fits finite, and favours neither direction."""
+    return observed + _PRIOR_COUNT * expected / expected.mean(axis=1, keepdims=True)
 
 
 def _without_outlier(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:

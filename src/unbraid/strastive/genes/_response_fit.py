@@ -10,6 +10,7 @@ from unbraid.strastive.data._covariates import Covariate
 from unbraid.strastive.data._study import ALL, Study
 from unbraid.strastive.data._units import unit_means
 from unbraid.strastive.genes._comparisons import Comparison, Contrast
+from unbraid.strastive.genes._count_test import pooled_change
 from unbraid.strastive.genes._gene_tests import TypeSums
 from unbraid.strastive.genes._responses import Response, log_profile
 from unbraid.strastive.genes._sums import CleanCounts
@@ -100,7 +101,8 @@ def _measure(
     for block in modalities:
         sums = TypeSums.of([table[:, :, block] for table in versions], position).take(chosen.rows)
         changes = sums.fit(chosen, np.arange(sums.observed.shape[2]))[0]
-        relative = np.exp((terms @ changes.change[:, :n_terms].T).clip(-20, 20))
+        pooled = pooled_change(sums.observed[0], sums.expected[0], chosen)
+        relative = np.exp((terms @ pooled[:, :n_terms].T).clip(-20, 20))
         level = sums.observed[0].sum(axis=0) / (sums.observed[0].sum(axis=1) @ relative).clip(min=1e-30)
         fitted = log_profile(level * relative)
         sensitivity = (1 - np.exp(-fitted)).mean(axis=0)
