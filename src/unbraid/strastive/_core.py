@@ -118,7 +118,7 @@ class Core(SafeSaving):
         """Make a new module. If there are query batches, only their terms can be trained."""
         sizes = self._blueprint.features.groupby("modality", sort=False).size().tolist()
         n_added = len(self._memory.query_batches)
-        options = self._blueprint.architecture | ({"n_query_batches": n_added} if n_added else {})
+        options: dict[str, Any] = self._blueprint.architecture | ({"n_query_batches": n_added} if n_added else {})
         with seeded(self.seed):
             self.module = self._blueprint.kinds.module(sizes, covariates, **options).eval()
         if n_added:
@@ -130,7 +130,7 @@ class Core(SafeSaving):
     def _run(self, train: Examples, validation: Examples | None, **options: Any) -> None:
         blueprint = self._blueprint
         seed = self.seed + (len(self.history["objective_train"]) if self.history else 0)
-        settings = [asdict(part) for part in (blueprint.objective, blueprint.roles, *self.module.covariates)]
+        settings = [asdict(blueprint.objective), asdict(blueprint.roles), *map(asdict, self.module.covariates)]
         settings += [blueprint.architecture, {"kinds": [kind.__qualname__ for kind in blueprint.kinds[1:]]}]
         run = Run(
             blueprint.kinds.plan, blueprint.objective, train, validation, self.validation_indices_, settings, seed
@@ -236,7 +236,7 @@ class Core(SafeSaving):
     def _blank(cls, registry: dict[str, Any], adata: Data | None) -> Self:
         """Return a model that has scvi-tools' state and none of its own, attached to cells that were not set up."""
         model = cls.__new__(cls)
-        SafeSaving.__init__(model, registry=registry)
+        super(Core, model).__init__(registry=registry)
         model._adata = adata
         return model
 

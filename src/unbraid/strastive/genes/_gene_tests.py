@@ -100,7 +100,9 @@ def _call(table: pd.DataFrame) -> pd.DataFrame:
     """
     q, raw_q = (_weighted_fdr(table[p].to_numpy(), table["weight"].to_numpy()) for p in ("p", "raw_p"))
     mostly_ambient = table["log2fc_ambient"].abs() > table["log2fc"].abs()
-    cause = np.where(q < ALPHA, "expression", np.where((raw_q < ALPHA) & mostly_ambient, "ambient", None))
+    cause = np.full(len(table), None, dtype=object)
+    cause[(raw_q < ALPHA) & mostly_ambient] = "ambient"
+    cause[q < ALPHA] = "expression"
     return table.assign(q=q, cause=pd.Series(cause, table.index, dtype=object))
 
 

@@ -168,7 +168,7 @@ def _test_neighbourhoods(positions: np.ndarray, units: np.ndarray, contrast: Con
         return np.full((len(units), 2), np.nan)
     centres = positions[np.random.default_rng(0).permutation(len(units))[:_N_NEIGHBOURHOODS]]
     widest = int(_WIDEST * len(units))
-    sizes = sorted({min(each * np.count_nonzero(n_cells), widest) for each in _CELLS_PER_SAMPLE}, reverse=True)
+    sizes = sorted({min(each * int(np.count_nonzero(n_cells)), widest) for each in _CELLS_PER_SAMPLE}, reverse=True)
     neighbours = NearestNeighbors(n_neighbors=sizes[0]).fit(positions).kneighbors(centres, return_distance=False)
     tables = []
     for size in sizes:
@@ -191,7 +191,7 @@ def _fdr_by_type(p: np.ndarray, types: np.ndarray) -> np.ndarray:
     codes = pd.factorize(types)[0]
     within = pd.Series(p).groupby(codes).transform(stats.false_discovery_control)
     of_type = stats.false_discovery_control(within.groupby(codes).min())
-    selected = max(np.count_nonzero(of_type < ALPHA), 1) / len(of_type)
+    selected = max(int((of_type < ALPHA).sum()), 1) / len(of_type)
     return np.maximum(within / selected, of_type[codes]).to_numpy().clip(max=1)
 
 
