@@ -102,6 +102,26 @@ def test_drug_response(run, tmp_path, briefly):
     ]
 
 
+def test_patients(run, tmp_path, briefly):
+    bulk, cells = ub.simulate.cohort(paired=False, n_genes=400, n_cells=800)
+    rng = np.random.default_rng(0)
+    is_stimulated = rng.random(cells.n_obs) < 0.5
+    change = 2 ** (bulk.varm["true_log2fc"].T.loc[cells.obs["cell_type"]].to_numpy() * is_stimulated[:, None])
+    cells.X = rng.poisson(cells.X.toarray() * change)
+    cells.obs["cell_type"] = cells.obs["cell_type"].cat.rename_categories({"Monocytes": "CD14+ Monocytes"})
+    cells.obs["condition"] = np.where(is_stimulated, "stim", "ctrl")
+    bulk.var_names = cells.var_names = ["CD74", *bulk.var_names[1:]]
+    state = bulk.obs["condition"].map({"control": "Healthy", "treated": "COVID-19"})
+    severity = np.where(state == "Healthy", "Healthy", rng.choice(["Moderate", "Severe", "ICU"], len(state)))
+    bulk.obs = pd.DataFrame({"disease_state": state, "severity": severity})
+    bulk.write_h5ad(tmp_path / "arunachalam-covid.h5ad")
+    cells.write_h5ad(tmp_path / "kang-ifnb.h5ad")
+
+    found = run("patients")
+    assert found["model"].get_replication().query("replicates == 'yes'")["cell_type"].tolist() == ["CD14+ Monocytes"]
+    assert set(found["outcomes"]["kind"]) == {"proportion", "response"}
+
+
 def test_islets(run, tmp_path, briefly):
     size = {"n_subjects": 10, "n_types": 9, "n_genes": 600, "n_cells": 900}
     bulk, cells = ub.simulate.cohort(doses=(0, 0.5, 1), paired=False, **size)

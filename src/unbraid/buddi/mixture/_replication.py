@@ -16,7 +16,7 @@ from unbraid.buddi.mixture._noise import Regression
 
 _STEPS = 10
 _RIDGE = 1e-6
-_MISPLACED = 0.1
+MISPLACED = 0.1
 """The SD of the part of other types' responses that errors in the profiles and proportions credit to a type."""
 _HALF = 0.5
 """A `no` rules out this agreement."""
@@ -158,4 +158,4 @@ def _regress(regression: Regression, residuals: np.ndarray, parts: np.ndarray, c
     estimate = (solver @ change)[:n]
     products = weighted[:n] @ parts
     of_others = (products - np.diag(products.diagonal())) @ estimate / (products.diagonal() + _RIDGE)
-    return Agreement(estimate, (of_people + of_genes)[:n] + (_MISPLACED * of_others) ** 2, regression.df)
+    return Agreement(estimate, (of_people + of_genes)[:n] + (MISPLACED * of_others) ** 2, regression.df)
