@@ -109,7 +109,9 @@ def covid_scores(data):
 def interferon_scores(data):
     cpm, sheet, _ = linsley(data)
     sheet = sheet[(sheet["celltype"] == "Whole Blood") & sheet["diseasestatus"].str.startswith("MS")]
-    model = fit(as_bulk(cpm.loc[sheet.index].T), read_cells(data, "kang-ifnb"), inputs=CELLS | {"unit": "cpm"}, **DESIGN)
+    model = fit(
+        as_bulk(cpm.loc[sheet.index].T), read_cells(data, "kang-ifnb"), inputs=CELLS | {"unit": "cpm"}, **DESIGN
+    )
     scores = by_sample(model).loc[sheet.index]
     scores["mean"] = scores.mean(axis=1)
     scores = scores.set_axis(pd.MultiIndex.from_frame(sheet[["diseasestatus", "subject"]]))

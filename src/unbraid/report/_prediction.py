@@ -21,4 +21,11 @@ def bulk_prediction(scored: AnnData, path: Path, settings: Mapping[str, Any], se
         scored = AnnData(None, scored.obs.copy(), scored.var, scored.uns, obsm=dict(scored.obsm))
         scored.obs[groupby] = pd.Categorical(labels, order)
     study = scored.uns.get("title")
-    return write_page("bulk_prediction.html", path, settings, **describe_samples(scored, groupby), study=study)
+    return write_page(
+        "bulk_prediction.html",
+        path,
+        settings,
+        **describe_samples(scored, groupby),
+        study=study,
+        has_conditions=setup["condition_key"] is not None,
+    )
