@@ -463,7 +463,7 @@ class BuDDI(SafeSaving):
         -------
         `contrast`, `cell_type`, `responded` (`yes`, `no` or `undetermined`), and `group`: the types of which one
         or more responded, where the data cannot tell which. `evidence` is the log likelihood ratio against the type
-        being silent while the others do as they like. `p` is its p-value, adjusted over types, and `yes` means p < 0.05.
+        being silent while the others do as they like. `p` is adjusted over types, and `yes` means p < 0.05.
 
         Examples
         --------

@@ -11,6 +11,8 @@ from unbraid.buddi.mixture._constants import BROAD, TAIL_DF
 from unbraid.buddi.mixture._module import BuDDIModule, log_counts
 
 _STEPS = 30
+_TOLERANCE = 1 / 20
+"""A sample has converged when no step moves it by this share of its standard error."""
 _VALUES = 3_000_000
 
 
@@ -31,7 +33,7 @@ class SampleFit(NamedTuple):
     """The median absolute log residual."""
 
 
-def response_terms(module: BuDDIModule, contrasts: list[int], *, by_type: bool = True) -> tuple[Tensor, Tensor]:
+def response_terms(module: BuDDIModule, contrasts: list[int]) -> tuple[Tensor, Tensor]:
     """List the responses that get a strength: each contrast's in each type that is scored, and in the others together.
 
     Returns the contrast of each, and its types as a mask.
@@ -40,7 +42,7 @@ def response_terms(module: BuDDIModule, contrasts: list[int], *, by_type: bool =
     for contrast in contrasts:
         scored = module.scored[contrast]
         alone = torch.eye(len(scored), dtype=torch.bool, device=scored.device)[scored]
-        terms += [(contrast, types) for types in (*(alone if by_type else scored[None]), ~scored)]
+        terms += [(contrast, types) for types in (*alone, ~scored)]
     masks = torch.stack([types for _, types in terms]) if terms else module.scored[:0]
     return torch.tensor([contrast for contrast, _ in terms], dtype=torch.long, device=masks.device), masks
 
@@ -85,8 +87,9 @@ def fit_responses(
     loadings = _apart_from_responses(module, numbers, responses[:, is_scored])
     width = module.profiles.shape[1] * 3 + module.loadings.shape[1] + responses.shape[1]
     size = max(1, _VALUES // (len(genes) * width))
+    fitter = _Fitter(module, numbers, responses, loadings, usual)
     fits = [
-        _fit(module, own.to(module.device).T, numbers, responses, loadings, known.to(module.device), usual)
+        fitter.fit(own.to(module.device).T, known.to(module.device))
         for own, known in zip(counts.split(size), measured.split(size), strict=True)
     ]
     return SampleFit(*(torch.cat(parts).cpu() for parts in zip(*fits, strict=True)))
@@ -100,71 +103,97 @@ def _apart_from_responses(module: BuDDIModule, genes: Tensor, responses: Tensor)
     return loadings - changes @ torch.linalg.pinv(changes * weights) @ (loadings * weights)
 
 
-def _fit(
-    module: BuDDIModule,
-    counts: Tensor,
-    genes: Tensor,
-    responses: Tensor,
-    loadings: Tensor,
-    measured: Tensor,
-    usual: float,
-) -> SampleFit:
-    """Take Gauss–Newton steps, reweighted for heavy tails, until none moves a sample by a twentieth of its error."""
-    n, n_states = counts.shape[1], module.profiles.shape[1]
-    linear, counting = torch.cat([module.platform[genes, None], loadings], 1), module.counting
-    sizes = [n_states, responses.shape[1], 1, loadings.shape[1]]
-    # The technology is the bulk's 1.
-    centre, precision = (
-        torch.cat([counts.new_full((size,), value) for size, value in zip(sizes, values, strict=True)])
-        for values in ((0, usual, 1, 0), (0, BROAD**-2, 1, 1))
-    )
+class _Fitter:
+    """Gauss–Newton steps on each sample's `values`: log amounts, strengths, the technology, and the factors."""
 
-    def decode(values: Tensor) -> tuple[Tensor, Tensor]:
-        log_proportions, strength, *codes = values.split(sizes, 1)
-        parts = module.parts(genes, log_proportions, torch.einsum("gtk,st->gsk", responses, strength))
+    def __init__(self, module: BuDDIModule, genes: Tensor, responses: Tensor, loadings: Tensor, usual: float) -> None:
+        self.module = module
+        self.genes = genes
+        self.responses = responses
+        self.loadings = loadings
+        self.linear = torch.cat([module.platform[genes, None], loadings], 1)
+        self.n_states = module.profiles.shape[1]
+        self.sizes = [self.n_states, responses.shape[1], 1, loadings.shape[1]]
+        # The normal prior on the values. The technology is 1 for the bulk.
+        sizes = torch.tensor(self.sizes, device=genes.device)
+        self.centre = loadings.new_tensor([0, usual, 1, 0]).repeat_interleave(sizes)
+        self.precision = loadings.new_tensor([0, BROAD**-2, 1, 1]).repeat_interleave(sizes)
+
+    def fit(self, counts: Tensor, measured: Tensor) -> SampleFit:
+        """Fit `counts`, which is genes by samples."""
+        n_samples = counts.shape[1]
+        values = self.centre.repeat(n_samples, 1)
+        values[:, : self.n_states] += (counts.sum(0) / self._decode(values[:1])[0].exp().sum()).log()[:, None]
+        covariance = counts.new_zeros(n_samples, len(self.centre), len(self.centre))
+        inflation = counts.new_ones(n_samples)
+        active = torch.arange(n_samples, device=counts.device)
+        for step in range(_STEPS):
+            scale = inflation[active] if step else None
+            gradient, information, inflation[active] = self._likelihood(values[active], counts[:, active], scale)
+            self._add_priors(gradient, information, values[active], measured[active])
+            inverse = torch.linalg.inv(information).float()
+            covariance[active] = inverse
+            move = (inverse @ gradient[..., None])[..., 0]
+            values[active] += move / move[:, : self.n_states].abs().amax(1, keepdim=True).clamp(min=1)
+            active = active[(move.square() > _TOLERANCE**2 * inverse.diagonal(dim1=1, dim2=2)).any(1)]
+            if not len(active):
+                break
+        return self._result(values, covariance, counts)
+
+    def _decode(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log means (genes by samples), and each state's fractions of them."""
+        log_proportions, strength, *codes = values.split(self.sizes, 1)
+        parts = self.module.parts(self.genes, log_proportions, torch.einsum("gtk,st->gsk", self.responses, strength))
         mixture = parts.sum(2)
-        return mixture.log() + linear @ torch.cat(codes, 1).T, parts / mixture[..., None]
+        return mixture.log() + self.linear @ torch.cat(codes, 1).T, parts / mixture[..., None]
 
-    values, active = centre.repeat(n, 1), torch.arange(n, device=counts.device)
-    values[:, :n_states] += (counts.sum(0) / decode(values[:1])[0].exp().sum()).log()[:, None]
-    covariance, inflation = counts.new_zeros(n, len(centre), len(centre)), counts.new_ones(n)
-    for step in range(_STEPS):
-        log_mean, fractions = decode(values[active])
+    def _likelihood(self, values: Tensor, counts: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradient and information under Student's t, and the update of each sample's `scale` of noise."""
+        log_mean, fractions = self._decode(values)
         expected = log_mean.exp().clamp(min=1e-3)
-        residuals, slope = log_counts(counts[:, active], expected) - log_mean, expected / (expected + 1)
-        variance = module.noise[genes, None] + counting / (expected + 1)
+        residuals = log_counts(counts, expected) - log_mean
+        variance = self.module.noise[self.genes, None] + self.module.counting / (expected + 1)
         squares = residuals.square() / variance
-        scale = inflation[active] if step else squares.median(0).values.clamp(min=1)
+        if scale is None:
+            scale = squares.median(0).values.clamp(min=1)
         weights = (TAIL_DF + 1) / (TAIL_DF * scale + squares)
-        inflation[active] = (scale * (weights * squares).mean(0)).clamp(min=1)
-        columns = [fractions, module.by_type(fractions) @ responses.mT, linear[:, None].expand(-1, len(active), -1)]
-        jacobian = torch.cat(columns, 2).transpose(0, 1)
-        weighted = (jacobian * (weights / variance * slope).T[..., None]).mT
-        information = (weighted @ jacobian).double() + precision.diag()
-        gradient = (weighted @ residuals.T[..., None])[..., 0] - precision * (values[active] - centre)
-        for seen, shares in _counts_of_states(module, values[active, :n_states], measured[active]):
-            total = seen.sum(1, keepdim=True)
-            gradient[:, :n_states] += seen - total * shares
-            information[:, :n_states, :n_states] += (total * shares).diag_embed() - (total * shares)[
-                ..., None
-            ] * shares[:, None]
-        # In logs, the curvature that Gauss–Newton leaves out is the gradient itself. It matters for an absent type.
-        information[:, :n_states, :n_states] += gradient[:, :n_states].abs().diag_embed()
-        covariance[active] = inverse = torch.linalg.inv(information).float()
-        move = (inverse @ gradient[..., None])[..., 0]
-        values[active] += move / move[:, :n_states].abs().amax(1, keepdim=True).clamp(min=1)
-        if not len(active := active[(move.square() > inverse.diagonal(dim1=1, dim2=2) / 400).any(1)]):
-            break
 
-    log_proportions, strength, technology, slack = values.split(sizes, 1)
-    log_mean, fractions = decode(values)
-    residuals = log_counts(counts, log_mean.exp().clamp(min=1e-3)) - log_mean
-    variance = (module.noise[genes] + loadings.square().sum(1))[:, None] + counting / (log_mean.exp() + 1)
-    within = _within(module, genes, fractions, residuals + loadings @ slack.T, variance)
-    sd, misfit = covariance.diagonal(dim1=1, dim2=2).sqrt().split(sizes, 1)[1], residuals.abs().median(0).values
-    return SampleFit(
-        log_proportions, within, strength, technology, slack, covariance[:, :n_states, :n_states], sd, misfit
-    )
+        of_strengths = self.module.by_type(fractions) @ self.responses.mT
+        of_codes = self.linear[:, None].expand(-1, len(values), -1)
+        jacobian = torch.cat([fractions, of_strengths, of_codes], 2).transpose(0, 1)
+        slope = expected / (expected + 1)  # Of `log_counts` in the log mean.
+        weighted = (jacobian * (weights / variance * slope).T[..., None]).mT
+        gradient = (weighted @ residuals.T[..., None])[..., 0]
+        return gradient, (weighted @ jacobian).double(), (scale * (weights * squares).mean(0)).clamp(min=1)
+
+    def _add_priors(self, gradient: Tensor, information: Tensor, values: Tensor, measured: Tensor) -> None:
+        """Add the priors and the measured proportions, in place."""
+        gradient -= self.precision * (values - self.centre)
+        information += self.precision.diag()
+        states = slice(self.n_states)
+        for seen, shares in _counts_of_states(self.module, values[:, states], measured):
+            expected = seen.sum(1, keepdim=True) * shares
+            gradient[:, states] += seen - expected
+            information[:, states, states] += expected.diag_embed() - expected[..., None] * shares[:, None]
+        # In logs, the curvature that Gauss–Newton leaves out is the gradient itself. It matters for an absent type.
+        information[:, states, states] += gradient[:, states].abs().diag_embed()
+
+    def _result(self, values: Tensor, covariance: Tensor, counts: Tensor) -> SampleFit:
+        log_proportions, strength, technology, slack = values.split(self.sizes, 1)
+        log_mean, fractions = self._decode(values)
+        residuals = log_counts(counts, log_mean.exp().clamp(min=1e-3)) - log_mean
+        biological = self.module.noise[self.genes] + self.loadings.square().sum(1)
+        variance = biological[:, None] + self.module.counting / (log_mean.exp() + 1)
+        return SampleFit(
+            log_proportions=log_proportions,
+            within=_within(self.module, self.genes, fractions, residuals + self.loadings @ slack.T, variance),
+            strength=strength,
+            technology=technology,
+            slack=slack,
+            covariance=covariance[:, : self.n_states, : self.n_states],
+            strength_sd=covariance.diagonal(dim1=1, dim2=2).sqrt().split(self.sizes, 1)[1],
+            misfit=residuals.abs().median(0).values,
+        )
 
 
 def _counts_of_states(module: BuDDIModule, log_proportions: Tensor, measured: Tensor) -> list[tuple[Tensor, Tensor]]:
