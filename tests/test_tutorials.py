@@ -83,7 +83,8 @@ def test_deconvolution(run, tmp_path, briefly):
     assert (tmp_path / "covid_results" / "report.html").is_file()
 
 
-def test_drug_response(run, tmp_path, briefly):
+def write_kang(folder):
+    """Half of the cells are stimulated, and only the monocytes respond. Returns the true changes."""
     (bulk, cells), rng = ub.simulate.cohort(n_genes=500, n_cells=4800), np.random.default_rng(0)
     effects, is_stimulated = bulk.varm["true_log2fc"], rng.random(cells.n_obs) < 0.5
     change = 2 ** (effects.T.loc[cells.obs["cell_type"]].to_numpy() * is_stimulated[:, None])
@@ -91,8 +92,20 @@ def test_drug_response(run, tmp_path, briefly):
     cells.obs["cell_type"] = cells.obs["cell_type"].cat.rename_categories({"Monocytes": "CD14+ Monocytes"})
     cells.obs = cells.obs.assign(condition=np.where(is_stimulated, "stim", "ctrl"))
     cells.obs["donor"] = rng.choice(list("abcdefgh"), cells.n_obs)
-    cells.write_h5ad(tmp_path / "kang-ifnb.h5ad")
-    write_hallmark(effects["Monocytes"], tmp_path)
+    cells.write_h5ad(folder / "kang-ifnb.h5ad")
+    return effects["Monocytes"]
+
+
+def test_vae(run, tmp_path, briefly):
+    write_kang(tmp_path)
+    found = run("vae")
+    for model in ("vae", "model"):
+        assert found["plot_responses"](found[model]).loc["CD14+ Monocytes", "r"] > 0.5
+    plt.close("all")
+
+
+def test_drug_response(run, tmp_path, briefly):
+    write_hallmark(write_kang(tmp_path), tmp_path)
 
     found = run("drug_response")
     assert found["right"].sum() > 20 and found["right"].mean() > 0.9

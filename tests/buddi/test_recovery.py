@@ -129,7 +129,8 @@ def test_a_hidden_batch_is_a_factor_and_no_response(fit):
     model = fit(bulk, reference)
     assert abs(np.corrcoef(model.get_factors()["factor_1"], in_batch)[0, 1]) > 0.95
     assert "yes" not in set(model.get_responders()["responded"])
-    assert model.differential_expression()["log2fc"].abs().max() < 0.5
+    assert (model.differential_regulation()["q"] < 0.05).sum() <= 1
+    assert model.differential_expression()["log2fc"].abs().quantile(0.99) < 0.1
     assert (model.differential_bulk_expression()["q"] < 0.05).mean() < 0.3
 
 
