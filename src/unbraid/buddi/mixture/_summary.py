@@ -76,17 +76,17 @@ def summarise(
 def _tabulate(baseline: Baseline, answer: Answer, states: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Return one contrast's tables."""
     study = baseline.study
-    bulk = _bulk_changes(baseline, answer)
+    regulation = _regulation(baseline, answer)
     responses = _responses(baseline, answer)
-    unmeasured = bulk[~study.metadata.genes["measured"][bulk["gene"]].to_numpy()]
+    unmeasured = regulation[~study.metadata.genes["measured"].to_numpy()[baseline.genes]].drop(columns="cell_types")
     if len(unmeasured):
         responses = pd.concat([responses, unmeasured.assign(cell_type=_keys.UNASSIGNED)])
     composition = compare_composition(states, study.metadata, _design_for(answer), study.design, answer.shift_error)
     return {
         "responses": responses,
-        "regulation": _regulation(baseline, answer),
+        "regulation": regulation,
         "responders": _responders(study.metadata, answer.verdicts),
-        "bulk": bulk,
+        "bulk": _bulk_changes(baseline, answer),
         "composition": composition,
     }
 
