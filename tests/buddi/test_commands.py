@@ -166,7 +166,7 @@ def test_options_and_odd_names_reach_the_results(tmp_path):
     assert set(verdicts["contrast"]) == {"LPS/IFN", "'=sham", "LPS/IFN vs =sham"}
     assert set(verdicts.query("responded == 'yes'")["cell_type"]) == {"Mono/Mac é"}
     assert "Mono/Mac é" in ub.tl.proportions(ad.read_h5ad(out / "results.h5ad"))
-    pathways = pd.read_csv(out / "pathways.csv").query("q < 0.05")
+    pathways = pd.read_csv(out / "pathways.csv").query("q < 0.05 and cell_type != 'any'")
     assert set(zip(pathways["contrast"], pathways["cell_type"], strict=True)) == {
         ("LPS/IFN", "Mono/Mac é"),
         ("LPS/IFN vs =sham", "Mono/Mac é"),

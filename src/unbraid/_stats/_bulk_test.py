@@ -22,7 +22,13 @@ _NOMINAL_DEPTH = 1e7
 
 
 def compare_bulk(
-    values: np.ndarray, design: np.ndarray, subjects: np.ndarray, contrast: np.ndarray, *, counts: bool = True
+    values: np.ndarray,
+    design: np.ndarray,
+    subjects: np.ndarray,
+    contrast: np.ndarray,
+    *,
+    counts: bool = True,
+    extra_variance: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """Test one contrast in every gene, with the median well-expressed gene taken as unchanged.
 
@@ -38,6 +44,8 @@ def compare_bulk(
         A weight for each term.
     counts
         Whether the values are reads, whose counting noise is known. Otherwise their depth is guessed.
+    extra_variance
+        For each gene, the variance of an error in its log change that the samples' scatter does not show.
 
     Returns
     -------
@@ -68,7 +76,8 @@ def compare_bulk(
     ]
     change, expected, poisson, ratio, df = map(np.concatenate, zip(*fits, strict=True))
     ratio, df = moderate(ratio, df, level)
-    error = np.sqrt(np.maximum(ratio * expected, poisson))
+    variance = np.maximum(ratio * expected, poisson)
+    error = np.sqrt(variance if extra_variance is None else variance + extra_variance[genes])
     table = effect_table(change - np.median(change[typical]), error, df)
     return table.set_axis(genes).reindex(range(values.shape[1]))
 

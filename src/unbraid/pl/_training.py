@@ -14,7 +14,8 @@ from unbraid.pl._common import literal_names, new_axes
 def training(history: Mapping[str, pd.DataFrame] | None, term: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Draw one term of `model.history` by epoch, for each set of rows that it was measured on.
 
-    By default the term is the whole loss. BuDDI's `train` and `validation` rows are pseudobulks.
+    By default the term is the whole loss. For BuDDI's mixture, `train` is the markers and `validation` other genes.
+    For its autoencoder, both are pseudobulks.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""Markers, and the genes that BuDDI's networks read."""
+"""Markers, and the genes that BuDDI's autoencoder reads."""
 
 import numpy as np
 import pandas as pd
@@ -45,9 +45,10 @@ def find_markers(profiles: Profiles, allowed: np.ndarray) -> np.ndarray:
 
 
 def select_genes(adata: AnnData, *, n_genes: int = 2000) -> None:
-    """Choose the genes that BuDDI's networks read: each type's markers, then the most dispersed genes.
+    """Choose the genes that BuDDI's autoencoder reads: each type's markers, then the most dispersed genes.
 
-    :func:`combine` calls this. Responses are estimated for every gene, chosen or not.
+    :func:`combine` calls this. The default model takes only the number of genes from it, and estimates responses for
+    every gene.
 
     Parameters
     ----------

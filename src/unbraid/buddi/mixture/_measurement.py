@@ -149,6 +149,10 @@ class Measurement:
         along_factors = self._loadings[self.baseline.learning] * np.sqrt(self._chance_variance)
         return np.column_stack([left, along_factors]).astype(np.float32)
 
+    def variance_of_chance(self) -> np.ndarray:
+        """Return the variance that each gene's change keeps because the factors' chance differences are not known."""
+        return self._loadings**2 @ self._chance_variance
+
     def factors(self) -> np.ndarray:
         """Return samples by latent factors, with the differences between the groups that chance made."""
         regression = self.regression
@@ -169,7 +173,7 @@ class Measurement:
         states = normalised(parts)
         # A profile that is off makes a change of composition look like a response.
         moved = states - normalised(parts / np.exp(self._shift_beyond_chance()))
-        variance = self._sampling_variance(self.chance) + self._loadings**2 @ self._chance_variance
+        variance = self._sampling_variance(self.chance) + self.variance_of_chance()
         variance = variance + (moved**2 * baseline.variance.clip(max=1)).sum(axis=1)
         fractions = baseline.by_type(states)
         level = np.log1p(baseline.level)

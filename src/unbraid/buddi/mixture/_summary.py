@@ -158,7 +158,10 @@ def _bulk_changes(baseline: Baseline, answer: Answer) -> pd.DataFrame:
     is_one_run = last - first + 1 == len(study.compared)  # A slice takes no memory.
     values = study.expression[first : last + 1] if is_one_run else study.expression[study.compared]
     contrast = np.eye(design.shape[1])[1]
-    table = compare_bulk(values, design, study.design.subjects, contrast, counts=study.metadata.unit == "counts")
+    of_chance = np.zeros(values.shape[1])
+    of_chance[baseline.genes] = answer.measurement.variance_of_chance()
+    is_counts = study.metadata.unit == "counts"
+    table = compare_bulk(values, design, study.design.subjects, contrast, counts=is_counts, extra_variance=of_chance)
     return table.set_axis(study.metadata.genes.index.rename("gene")).dropna().reset_index()
 
 
