@@ -62,7 +62,7 @@ def reference_control(adata: AnnData, control: str | float | None) -> str | None
     levels = _levels(adata)
     if control is None or not levels:
         return None
-    control = as_labels(pd.Series([control])).iloc[0]
+    control = str(as_labels(pd.Series([control])).iloc[0])
     if (found := _spelling(control, levels)) is None:
         raise InputError(
             f"The reference has no cells in the control condition {control!r}. Its conditions are "
@@ -121,7 +121,7 @@ def read_patient_cells(
     to_types = (member * reads[:, None] / (reads @ member)).astype(np.float32)
 
     found = {}
-    by_state = {}
+    by_state: dict[str, np.ndarray] = {}
     # A condition that is also compared by itself keeps that estimate, so the pooled ones come first.
     for comparison in sorted(set(comparisons.values()), key=lambda each: -len(each.levels)):
         sums = _sums(adata, comparison, list(states.index))

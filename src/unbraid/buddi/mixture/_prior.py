@@ -63,9 +63,8 @@ class Evidence:
             self._terms[group] = self._scaled(each, log)
         self.stray_shares = dict(zip(every, [1 / 2, *[1 / (2 * changes.n_types)] * changes.n_types], strict=True))
         """A stray gene changes by any size alike: in all types, or in any one."""
-        self.stray = Terms(
-            *sum(share * np.mean(self.terms(group), axis=2) for group, share in self.stray_shares.items())
-        )
+        strays = [share * np.mean(self.terms(group), axis=2) for group, share in self.stray_shares.items()]
+        self.stray = Terms(*np.sum(strays, axis=0))
 
     def components(self, group: Group) -> Components:
         """Return a group's components."""

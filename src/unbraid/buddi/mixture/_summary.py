@@ -103,7 +103,7 @@ def _design_for(answer: Answer) -> np.ndarray:
     """Return the design with the contrast as its second column's coefficient. The covariates stay last."""
     matrix = answer.measurement.regression.design.matrix.copy()
     contrast = answer.measurement.comparison.contrast
-    effect = contrast.argmax()
+    effect = int(contrast.argmax())
     matrix[:, contrast < 0] += matrix[:, [effect]]
     return matrix[:, [0, effect, *(column for column in range(1, len(contrast)) if column != effect)]]
 

@@ -45,7 +45,7 @@ def judge(regimes: Regimes, best: Regime, n_known: int) -> Verdicts:
     silence = np.array([_evidence_of_silence(regimes, test.null, k) for k, test in enumerate(tests)])
     ruled_out = (evidence < 0) & (silence > np.log(n_known / LEVEL))
 
-    answered = [frozenset([k]) for k in np.flatnonzero(p < LEVEL)]
+    answered = [frozenset([k]) for k in range(n_known) if p[k] < LEVEL]
     groups = []
     for node in regimes.lineages.nodes[regimes.lineages.n_types :]:
         members = frozenset(k for k in node if k < n_known and not ruled_out[k])

@@ -59,7 +59,8 @@ class DenseBatches(LightningDataModule):
 
     def val_dataloader(self) -> Any:
         """Return the held-out pseudobulks, as one batch."""
-        return torch.utils.data.DataLoader([self.supervised(self.validation_rows, noise=False)], batch_size=None)
+        batches: Any = [self.supervised(self.validation_rows, noise=False)]
+        return torch.utils.data.DataLoader(batches, batch_size=None)
 
 
 class _Epoch:

@@ -99,7 +99,9 @@ class DenseDecoder(Decoder):
         module.typical[:] = summarise(study, np.flatnonzero(study.is_bulk), self.read_genes).mean
         decoded = summarise(study, training, self.decoded_genes)
         module.output_scale.set_range(decoded.low, decoded.high)
-        module.decoder[-1].bias[:] = module.output_scale(decoded.mean).logit(_LOGIT_MARGIN)
+        last_layer = module.decoder[-1]
+        assert isinstance(last_layer, torch.nn.Linear)
+        last_layer.bias[:] = module.output_scale(decoded.mean).logit(_LOGIT_MARGIN)
 
     def training(self, study: Study, schedule: Schedule, plan_cls: type, *, resumes: bool) -> Training:
         if self.sample_classifier is None:
