@@ -64,7 +64,7 @@ class BuDDI(SafeSaving):
 
     Examples
     --------
-    >>> bulk, reference = ub.simulate.cohort(n_subjects=6, n_genes=400, n_cells=400)
+    >>> bulk, reference = ub.simulate.cohort(n_subjects=10, n_genes=400, n_cells=400)
     >>> adata = ub.pp.combine(bulk, reference, cell_type_key="cell_type", donor_key="donor")
     >>> ub.BuDDI.setup_anndata(adata, condition_key="condition", control="control", subject_key="subject")
     >>> model = ub.BuDDI(adata)

@@ -16,8 +16,13 @@ _MARKER_FLOOR_CPM = 5
 
 
 def is_technical(genes: Genes) -> np.ndarray:
-    """Flag ribosomal, mitochondrial and haemoglobin genes, whose levels tell more of the protocol than the cells."""
-    return np.asarray(gene_symbols(genes).str.fullmatch(rf"{RIBOSOMAL}|MT-.+|HB[ABDGM](\d?|-.+)", case=False))
+    """Flag the genes whose levels tell more of the protocol than of the cells.
+
+    These are ribosomal, mitochondrial and haemoglobin genes, and the variable segments of antibodies and T-cell
+    receptors, which differ by clone and which 3′ libraries do not reach.
+    """
+    pattern = rf"{RIBOSOMAL}|MT-.+|HB[ABDGM](\d?|-.+)|(IG[HKL]|TR[AB])[VJ]\d.*"
+    return np.asarray(gene_symbols(genes).str.fullmatch(pattern, case=False))
 
 
 def lacks_symbols(genes: Genes) -> bool:

@@ -104,6 +104,8 @@ class Study:
     donor_reads: list[sparse.csr_matrix]
     """For each type, genes by the first reference's donors and conditions."""
     markers: np.ndarray
+    well_read: np.ndarray
+    """Flags the genes with enough reads in the bulk that the reference could have shown, and that are not technical."""
     informative: np.ndarray
     """Flags the genes that are read well enough to inform priors and verdicts."""
     cell_responses: dict[str, CellResponse]
@@ -211,6 +213,7 @@ def read_study(manager: AnnDataManager, setup: dict[str, Any], *, with_condition
         profiles,
         _donor_reads(adata, types),
         markers,
+        (adata.var["measured"] & ~adata.var["technical"]).to_numpy() & (mean >= MIN_READS),
         informative,
         cells.responses,
         samples.to_numpy(object)[compared],

@@ -1,8 +1,8 @@
 """What the trained proportions predict for every gene, without any response."""
 
 import numpy as np
+import pandas as pd
 import torch
-from scipy import optimize
 
 from unbraid._stats._moderation import moderate
 from unbraid.buddi.data._study import MIN_READS, Study, tensor
@@ -13,8 +13,6 @@ from unbraid.buddi.mixture._unknown import UnknownCells, find_unknown
 
 _LEARNING_GENES = 4000
 _BLOCK_VALUES = 4_000_000
-_CORRECTIONS = 2
-_LEAST_KEPT = 0.1  # Keeps an amount positive.
 _TRACE = 1e-9
 """The odds that unknown cells are given where none are found, which keeps logs finite."""
 
@@ -95,36 +93,30 @@ class Baseline:
         return log_counts(tensor(counts), tensor(expected)).numpy() - np.log(mixture)
 
     def _add_unknown(self) -> bool:
-        """Give unknown cells their amounts and their profile, and say whether there are any.
-
-        Such cells express the markers a little, as the median type does, and training took that for more of the known
-        types. So their amounts are corrected, and the unknown cells measured again.
-        """
-        trained = self.amounts[:, :-1].copy()
-        markers = self.profiles[self.study.markers[self.genes]]
-        relative = markers / (markers[:, :-1] @ trained.mean(axis=0))[:, None]
-        mistaken_for = optimize.nnls(relative[:, :-1], relative[:, -1])[0]
+        """Give unknown cells their amounts and their profile, and say whether there are any."""
         found = self._find_unknown()
         if found is None:
-            self.amounts[:, -1] = _TRACE * trained.sum(axis=1)
+            self.amounts[:, -1] = _TRACE * self.amounts.sum(axis=1)
             return False
-        for _ in range(_CORRECTIONS):
-            mistaken = np.outer(found.odds * self.amounts.sum(axis=1), mistaken_for)
-            self.amounts[:, :-1] = trained * (1 - mistaken / trained).clip(min=_LEAST_KEPT)
-            found = self._find_unknown() or found
-        typical = self.profiles @ self.proportions.mean(axis=0) / np.exp(np.log(found.odds).mean())
-        odds = np.concatenate([found.odds_of_genes(self.residuals(block)) for block in self.blocks()])
-        self.profiles[:, -1] = odds * typical
+        known = self.profiles @ self.proportions.mean(axis=0)
+        resemblance = self.profiles[:, -1] / known  # Until the data say more, they are like the median type.
+        odds = [found.odds_of_genes(self.residuals(block), resemblance[block]) for block in self.blocks()]
+        self.profiles[:, -1] = np.concatenate(odds) * known / np.exp(np.log(found.odds).mean())
         self.amounts[:, -1] = found.odds * self.amounts.sum(axis=1)
         return True
 
     def _find_unknown(self) -> UnknownCells | None:
         design = self.study.design
-        well_read = np.flatnonzero(self.study.informative[self.genes])
+        # The missing cells' best genes are those of which the reference has almost no reads.
+        well_read = np.flatnonzero(self.study.well_read[self.genes])
         residuals = np.concatenate([self.residuals(block)[np.isin(block, well_read)] for block in self.blocks()])
         highest = self.profiles[well_read].max(axis=1)
-        is_marker = self.study.markers[self.genes[well_read]]
-        return find_unknown(residuals, is_marker, highest < np.median(highest), design.matrix, design.controls)
+        genes = {
+            "share": self.level[well_read] / self.level[well_read].sum(),
+            "marker": self.study.markers[self.genes[well_read]],
+            "faint": highest < np.median(highest),
+        }
+        return find_unknown(residuals, pd.DataFrame(genes), design.matrix, design.controls)
 
     def moderated(self, squares: np.ndarray, df: int, places: np.ndarray | slice) -> tuple[np.ndarray, float]:
         """Shrink the variances behind the genes' sums of `squares`, and return their degrees of freedom too."""

@@ -7,8 +7,8 @@ import numpy as np
 from unbraid.buddi.mixture._changes import Changes
 from unbraid.buddi.mixture._constants import SIZES, SPREAD, TAIL_DF
 
-_OWN_SD = 0.75 * np.abs(SIZES) ** 0.75
-"""How far a type departs from a shared response. It then goes against the others about one time in ten."""
+_OWN_SD = 0.45 * np.sqrt(np.abs(SIZES))
+"""How far a type departs from a shared response, as measured in single cells of three studies."""
 _SLOPE_ERROR = 0.5
 """The relative SD of a predicted slope, which holds only to first order and for proportions without error."""
 

@@ -6,9 +6,12 @@ a poor library can leave either trace alone, so the cells are taken to be there 
 genes among samples of one condition.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 from statsmodels.regression.linear_model import OLS
 
@@ -18,6 +21,9 @@ _OUTLIER = 3
 """Own genes exceed the reference by this many SDs of the platform term."""
 _FEWEST_OWN_GENES = 5
 """A few genes can vary together through one genotype, as those of the Y chromosome do."""
+_MOST_SETS = 3
+_LEAST_OWN_READS = 0.01
+"""Cells spend several percent of their reads on their own genes. Genes that follow RNA quality are far fainter."""
 _LARGEST_FRACTION = 0.99
 
 
@@ -30,60 +36,59 @@ class UnknownCells(NamedTuple):
     """Weights for the samples, which give a gene's slope on the log odds."""
     design: np.ndarray
 
-    def odds_of_genes(self, residuals: np.ndarray) -> np.ndarray:
+    def odds_of_genes(self, residuals: np.ndarray, resemblance: np.ndarray) -> np.ndarray:
         """Return, for a sample with the typical `odds`, each gene's reads from these cells over its other reads.
 
-        A gene's slope on the cells' log odds is their fraction of its reads. It is shrunk to an ordinary gene's, under
-        a prior with the variance of a uniform fraction.
+        A gene's slope on the cells' log odds is their fraction of its reads. It is shrunk to what it would be if they
+        had `resemblance` times the known types' level of it, under a beta prior with the weight of a uniform one.
         """
-        ordinary = np.mean(self.odds / (1 + self.odds))
+        odds = np.outer(resemblance, self.odds)
+        expected = np.mean(odds / (1 + odds), axis=1)
+        prior_variance = expected * (1 - expected) / 3
         left = residuals - residuals @ np.linalg.pinv(self.design).T @ self.design.T
         error = (left**2).sum(axis=1) / max(len(self.odds) - self.design.shape[1], 1) * (self.solver @ self.solver)
-        fraction = ordinary + (residuals @ self.solver - ordinary) / (1 + 12 * error)
-        fraction = fraction.clip(1 - _LARGEST_FRACTION, _LARGEST_FRACTION)
+        fraction = expected + (residuals @ self.solver - expected) * prior_variance / (prior_variance + error)
+        fraction = fraction.clip((1 - _LARGEST_FRACTION) * expected, _LARGEST_FRACTION)
         return fraction / (1 - fraction)
 
 
 def find_unknown(
-    residuals: np.ndarray, is_marker: np.ndarray, is_faint: np.ndarray, design: np.ndarray, controls: np.ndarray
+    residuals: np.ndarray, genes: pd.DataFrame, design: np.ndarray, controls: np.ndarray
 ) -> UnknownCells | None:
     """Look for missing cells in the `residuals` (well-read genes by samples) of the known types' sum, in logs.
 
-    Own genes are sought among those that `is_faint` flags: the known types express them little.
+    `genes` has each one's `share` of the reads, and flags: it is a `marker`, or is `faint` in all known types. Each set
+    of own genes that is tried gets half of the error rate that is left.
     """
-    amount = _follow_own_genes(residuals, is_faint & ~is_marker, design, controls)
-    if amount is None or is_marker.all():
+    is_marker = genes["marker"].to_numpy()
+    if is_marker.all() or len(design) < design.shape[1] + 2:
         return None
     centred = residuals - residuals.mean(axis=1, keepdims=True)
     dilution = np.exp(np.median(centred[~is_marker], axis=0))
-    # An error in a sample's markers moves both measures alike, so the test takes the one relative to the other.
-    test = OLS(np.log(dilution), np.column_stack([np.log(amount / dilution), design])).fit()
-    if test.tvalues[0] < stats.t.isf(LEVEL, test.df_resid):
-        return None
-    terms = np.column_stack([amount, design])
-    slope = np.linalg.lstsq(terms, dilution)[0][0]
-    if slope <= 0:
-        return None
-    added = slope * amount
-    known = max(np.mean((dilution - added)[controls]), (1 - _LARGEST_FRACTION) * dilution.mean())
-    odds = added / known
-    terms[:, 0] = np.log(odds)
-    return UnknownCells(odds, np.linalg.pinv(terms)[0], terms)
-
-
-def _follow_own_genes(
-    residuals: np.ndarray, eligible: np.ndarray, design: np.ndarray, controls: np.ndarray
-) -> np.ndarray | None:
-    """Return each sample's relative amount of the genes that exceed the reference in the controls and vary together."""
     excess = np.log(np.exp(residuals[:, controls]).mean(axis=1))
     is_outlier = excess - np.median(excess) > _OUTLIER * stats.median_abs_deviation(excess, scale="normal")
-    candidates = residuals[is_outlier & eligible]
-    within = candidates - candidates @ np.linalg.pinv(design).T @ design.T
-    if len(candidates) < _FEWEST_OWN_GENES or len(design) < design.shape[1] + 2:
-        return None
-    loadings = np.linalg.svd(within, full_matrices=False)[0][:, 0]
-    loadings *= np.sign(loadings.sum())
-    own = candidates[loadings > loadings.max() / 2]
-    if len(own) < _FEWEST_OWN_GENES:
-        return None
-    return np.exp(np.median(own - own.mean(axis=1, keepdims=True), axis=0))
+    candidates = np.flatnonzero(is_outlier & genes["faint"] & ~is_marker)
+    within = centred - centred @ np.linalg.pinv(design).T @ design.T
+
+    for number, own in enumerate(islice(_gene_sets(within, candidates), _MOST_SETS), 1):
+        amount = np.exp(np.median(centred[own], axis=0))
+        # An error in a sample's markers moves both measures alike, so the test takes the one relative to the other.
+        test = OLS(np.log(dilution), np.column_stack([np.log(amount / dilution), design])).fit()
+        follows = test.tvalues[0] > stats.t.isf(LEVEL / 2**number, test.df_resid)
+        added = amount * np.linalg.lstsq(np.column_stack([amount, design]), dilution)[0][0]
+        size = added.mean() / dilution.mean()
+        if follows and 0 < size * _LEAST_OWN_READS < genes["share"].iloc[own].sum():
+            known = max(np.mean((dilution - added)[controls]), (1 - _LARGEST_FRACTION) * dilution.mean())
+            terms = np.column_stack([np.log(added / known), design])
+            return UnknownCells(added / known, np.linalg.pinv(terms)[0], terms)
+    return None
+
+
+def _gene_sets(residuals: np.ndarray, candidates: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the numbers of `candidates` whose residuals vary together, the most variable set first."""
+    while len(candidates) >= _FEWEST_OWN_GENES:
+        loadings = np.linalg.svd(residuals[candidates], full_matrices=False)[0][:, 0]
+        together = loadings / loadings[np.abs(loadings).argmax()] > 1 / 2
+        if together.sum() >= _FEWEST_OWN_GENES:
+            yield candidates[together]
+        candidates = candidates[~together]

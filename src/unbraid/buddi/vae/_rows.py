@@ -49,7 +49,7 @@ def summarise(study: Study, rows: np.ndarray, genes: np.ndarray) -> Summary:
 def genes_to_decode(study: Study) -> np.ndarray:
     """Return the numbers of the selected genes, and of all others that the reference measured and the bulk expresses.
 
-    Ribosomal, mitochondrial and haemoglobin genes are left out: they follow the protocol, and would move the totals.
+    Technical genes, such as the ribosomal ones, are left out: they follow the protocol, and would move the totals.
     """
     genes = study.metadata.genes
     level = summarise(study, np.flatnonzero(study.is_bulk), np.arange(len(genes))).mean.numpy()
