@@ -101,25 +101,42 @@ def _answer(measurement: Measurement, lineages: Lineages) -> Answer:
     probable = regimes.probable(best, _AVERAGED_REGIMES)
 
     changes = measurement.changes()
-    priors, trend = fit_priors(changes[baseline.learning], probable)
+    named = frozenset(np.flatnonzero(verdicts.yes).tolist())
+    priors, trend = _fit_priors(changes[baseline.learning], probable, [named, *lineages.nodes], regimes.doubt)
     posterior = find_posterior(changes, priors, trend, baseline.reported)
     return Answer(measurement, changes, next(iter(probable)), verdicts, posterior, _shift_error(regimes, best))
 
 
-def fit_priors(changes: Changes, probable: dict[Regime, float]) -> tuple[list[tuple[Prior, float]], np.ndarray]:
-    """Fit each regime's weights with the slopes, which tell a shared change from one type's. Returns the trend too."""
-    everything = Group(frozenset(range(changes.n_types)))
+def _fit_priors(
+    changes: Changes, probable: dict[Regime, float], subsets: list[frozenset[int]], doubt: float
+) -> tuple[list[tuple[Prior, float]], np.ndarray]:
+    """Fit each regime's weights with the slopes, which tell a shared change from one type's. Returns the trend too.
 
-    def fit(evidence: Evidence, regime: Regime) -> Prior:
-        # A type that changes few of its own genes may be left out of the regime, and still share the others' response.
-        groups = regime.groups + [everything] * (1 < len(regime.types) < changes.n_types)
+    The slopes can also show that some types share genes among themselves. The best of the `subsets` becomes a further
+    group, if it gains more than an exception costs in the regimes' prior.
+    """
+    everything = frozenset(range(changes.n_types))
+    first = next(iter(probable))
+
+    def fit(evidence: Evidence, regime: Regime, subset: frozenset[int] = frozenset()) -> Prior:
+        groups = regime.groups
+        if 1 < len(regime.types) < changes.n_types:
+            # A type that changes few of its own genes may be left out of the regime, and share the others' response.
+            groups.append(Group(everything))
+        if len(subset) > 1 and subset < regime.types:
+            groups.append(Group(subset))
         return fit_prior(evidence, groups, steps=_EM_STEPS)
+
+    def score(subset: frozenset[int]) -> float:
+        log_likelihood = np.log(fit(evidence, first, subset).marginal(evidence).likelihood).sum(dtype=float)
+        return log_likelihood / doubt - bool(subset) * np.log(2 * changes.n_types)
 
     evidence = Evidence(changes)
     for _ in range(_TREND_STEPS):
-        trend = fit_trend(evidence, fit(evidence, next(iter(probable))))
+        trend = fit_trend(evidence, fit(evidence, first))
         evidence = Evidence(changes, trend)
-    return [(fit(evidence, regime), weight) for regime, weight in probable.items()], trend
+    subset = max([frozenset(), *(types for types in subsets if len(types) > 1 and types < first.types)], key=score)
+    return [(fit(evidence, regime, subset), weight) for regime, weight in probable.items()], trend
 
 
 def _shift_error(regimes: Regimes, best: Regime) -> np.ndarray:
