@@ -16,15 +16,15 @@ RESPONDERS = ["Monocytes", "Type 12"]
 
 
 def run(data, case):
-    parser(__doc__)
     if case == "25-types":
         bulk, reference = ub.simulate.cohort(
             respond=RESPONDERS, n_subjects=250, n_types=25, n_genes=14000, n_cells=5000
         )
         change = bulk.varm["true_log2fc"].T.rename_axis(index="cell_type", columns="gene").stack()
         truth = pd.DataFrame({"log2fc": change, "expressed": True})
+        proportions = bulk.obsm["true_proportions"]
     else:
-        bulk, reference, truth, _ = simulate(data, ["CD14"], 0, subjects=int(case) // 2)
+        bulk, reference, truth, proportions = simulate(data, ["CD14"], 0, subjects=int(case) // 2)
     ub.BuDDI  # noqa: B018 - Imports are not timed.
     start, cpu = time.perf_counter(), time.process_time()
     model = fit(bulk, reference, condition_key="condition", control="control", subject_key="subject")
@@ -34,6 +34,7 @@ def run(data, case):
         "seconds": time.perf_counter() - start,
         "cpu_seconds": time.process_time() - cpu,
         "GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "proportions_rmse": ((model.get_proportions()[proportions.columns] - proportions) ** 2).stack().mean() ** 0.5,
         "named": " ".join(model.get_responders().query("responded == 'yes'")["cell_type"]),
     } | score(truth, responses)
 

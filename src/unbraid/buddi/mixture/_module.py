@@ -11,6 +11,9 @@ from torch.distributions import StudentT
 from unbraid.buddi.mixture._codes import Codes, measured_cells
 from unbraid.buddi.mixture._constants import MISMATCH, N_WITHIN, TAIL_DF, TWOFOLD
 
+_TRUSTED_CONTROLS = 50
+"""Errors in the fitted proportions bias the slopes, and do not average out. So controls count for at most this many."""
+
 
 class BuDDIModule(BaseModuleClass):
     """Bulk expression as a sum over cell types, with a platform term, latent factors and responses.
@@ -200,7 +203,8 @@ class BuDDIModule(BaseModuleClass):
             fractions = nn.functional.normalize(parts[:, None] * departures.exp(), p=1, dim=2)
             columns = codes.among_controls(fractions) * mismatch.sqrt()[:, None]
             # Heavy tails make a sample's noise count for more than its variance.
-            noise = TAIL_DF * variance[:, None, None] * torch.eye(parts.shape[1], device=parts.device)
+            variance = TAIL_DF * variance * (1 + codes.controls.sum() / _TRUSTED_CONTROLS)
+            noise = variance[:, None, None] * torch.eye(parts.shape[1], device=parts.device)
             moments = columns.mT @ residuals[:, codes.controls, None]
             gradient = torch.linalg.solve(columns.mT @ columns + noise, moments)[..., 0] / mismatch.sqrt()
         return (gradient * (parts.log() - parts.log().detach())).sum(1)
