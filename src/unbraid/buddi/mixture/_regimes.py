@@ -12,6 +12,8 @@ from unbraid.buddi.mixture._prior import Evidence, Prior, Regime, Terms, fit_pri
 
 _TRUSTED_GENES = 200
 """However many genes change, they count for no more than this many when regimes are compared."""
+_TRUST_IN_RISES = 0.25
+"""See `Regimes._discount`."""
 _BOOSTS = (1.0, 2.0, 4.0, 0.5)
 _STEPS = 25
 
@@ -41,6 +43,7 @@ class Regimes:
         self.lineages = lineages
         self.evidence = Evidence(measurement.changes()[measurement.baseline.learning])
         self.doubt = 1 + self.evidence.changes.count_changed() / _TRUSTED_GENES
+        self._rises = self.evidence.changes.change > 2 * np.sqrt(self.evidence.changes.variance)
         self.fits: dict[Regime, Fit] = {}
 
     def fit(self, regime: Regime) -> Fit:
@@ -54,9 +57,22 @@ class Regimes:
             covariance = np.linalg.inv(columns.T @ (columns * genes.information[:, None]) + prior_precision)
             step = covariance @ gradient
             penalty = len(prior.groups) / self.doubt + (np.log(regime.boost) / TWOFOLD) ** 2 / 2
-            score = (np.log(genes.likelihood).sum(dtype=float) + gradient @ step / 2) / self.doubt - penalty
+            log_likelihood = np.log(genes.likelihood).sum(dtype=float) - self._discount(regime, genes)
+            score = (log_likelihood + gradient @ step / 2) / self.doubt - penalty
             self.fits[regime] = Fit(prior, genes, score, step, covariance)
         return self.fits[regime]
+
+    def _discount(self, regime: Regime, genes: Terms) -> float:
+        """Return the part of a regime's gain over its best single type that rests on rising genes, and is not trusted.
+
+        A type can switch on the genes that another type has at rest, as CD14 monocytes do with those of CD16 monocytes
+        under interferon. It cannot lower them. So rises are weak evidence that a second type responded.
+        """
+        if len(regime.types) < 2:
+            return 0.0
+        single = self.best([frozenset([k]) for k in sorted(regime.types)], self.score)
+        gain = np.log(genes.likelihood / self.fit(single).genes.likelihood)[self._rises].sum(dtype=float)
+        return (1 - _TRUST_IN_RISES) * max(gain, 0)
 
     def score(self, regime: Regime) -> float:
         """See `Fit.score`."""
