@@ -1,8 +1,11 @@
 import anndata as ad
 import numpy as np
+import pandas as pd
 import pytest
 
 import unbraid as ub
+from unbraid.buddi.data._design import read_coding
+from unbraid.pp._columns import is_quantity
 
 SMALL = {"n_genes": 600, "n_cells": 600}
 DESIGN = {"condition_key": "condition", "control": "control", "subject_key": "subject"}
@@ -133,3 +136,14 @@ def test_a_reversed_contrast_does_not_resume_from_the_first_ones_checkpoint(fit,
         table = fit(*study, design=design, train={"checkpoint_dir": tmp_path}).differential_expression()
         changes.append(table.loc[table["contrast"] == " vs ".join(pair), "log2fc"].to_numpy())
     assert np.corrcoef(*changes)[0, 1] < -0.5
+
+
+def test_a_few_shared_whole_numbers_are_labels_unless_they_are_ages():
+    numbers = [34, 41, 52, 63] * 6
+    assert is_quantity(pd.Series(numbers, name="age_years"))
+    assert not is_quantity(pd.Series(numbers, name="cage"))
+
+
+def test_numbered_levels_are_compared_in_their_order():
+    sheet = pd.DataFrame({"hour": np.repeat([0, 24, 6, 0.5, 0.25], 3)})
+    assert read_coding(sheet, "hour", 0, pd.Series(sheet.index), False, None).levels == ["0.25", "0.5", "6", "24"]

@@ -141,3 +141,20 @@ def test_the_command_writes_the_outcomes_and_shows_them(tmp_path):
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     for text in ("A larger proportion of B cells", "Kaplan–Meier", "describes the measurement"):
         assert text in page
+
+
+def test_an_outcome_that_follows_the_missing_cells_is_found_in_unknown():
+    adata, _, rng = annotated(condition_key=None)
+    adata.obs["crp"] = 60 * adata.obsm["X_proportions"]["unknown"] + rng.normal(size=120)
+    with pytest.warns(UserWarning, match="may belong to the missing cells"):
+        table = ub.tl.outcomes(adata, "crp")
+    assert table.loc[table["q"].idxmin(), "cell_type"] == "unknown"
+
+
+def test_scores_that_are_nearly_one_are_said_to_be_one_finding():
+    adata, strength, rng = annotated()
+    scores = adata.uns["buddi"]["patients"]
+    scores.loc[scores["cell_type"] == "B", "score"] = strength["T"].to_numpy()
+    adata.obs["crp"] = 5 * strength["T"] + 5 * strength["Mono"] + rng.normal(size=120)
+    with pytest.warns(UserWarning, match="hardly tells the scores of '[BT]', '[BT]' apart"):
+        ub.tl.outcomes(adata, "crp")

@@ -20,7 +20,7 @@ def unit_findings(unit: str) -> list[str]:
     """Say which unit was told from the values, unless they are counts."""
     if unit == "counts":
         return []
-    return [f"The bulk's unit was not declared, and its values are taken as {_TAKEN_AS[unit]}. If not, give `--unit`."]
+    return [f"The bulk's unit was not declared, and its values are taken as {_TAKEN_AS[unit]}. If not, give --unit."]
 
 
 def gene_findings(adata: AnnData, bulk_var: pd.DataFrame, references: list[Reference]) -> list[str]:

@@ -28,6 +28,7 @@ _PROTOCOLS = _any_of(
 )
 # Measured on the libraries themselves, so they may follow the condition because the expression does.
 _READ_OFF = _any_of(r"size|depth|reads|count|complexity|yield|concentration|mapped|saturation")
+_MEASURED = _any_of(r"age|bmi|weight|height")
 _TRAIT = _any_of(r"sex|gender|age|race|ethnicity|ancestry|strain|litter|cage")
 _CONSEQUENCE = _any_of(
     r"severity|stage|grade|score|outcome|response|responder|symptom|onset|survival|death|icu|dose|dosage|diagnosis"
@@ -48,10 +49,12 @@ def role_of(column: pd.Series) -> Role:
 
 
 def is_quantity(column: pd.Series) -> bool:
-    """Take numbers for a quantity, unless they are a few whole numbers that samples share, as batches are."""
+    """Take numbers for a quantity, unless they are a few shared whole numbers, as batches are, and no age or size."""
     if column.dtype.kind not in "iuf":
         return False
     column = column.dropna()
+    if _MEASURED.search(words(column.name)):
+        return True
     return bool((column % 1 != 0).any() or column.nunique() > max(2, min(8, len(column) // 3)))
 
 

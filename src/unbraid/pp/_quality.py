@@ -103,7 +103,7 @@ def check_new_samples(bulk: AnnData, trained_unit: str) -> str:
             f"The model was trained on {_NAMES[trained_unit]}, and these samples "
             f"{'are' if 'unit' in bulk.uns else 'seem to be'} in {_NAMES[unit]}, which differ by a factor for each "
             "gene, such as its length. Give them in the model's unit, or train a model on them. If either unit is "
-            "wrong, declare it (`--unit`, or `uns['unit']` in Python)."
+            "wrong, declare it (--unit, or uns['unit'] in Python)."
         )
     # Samples that passed as part of a larger set are not judged again among these few.
     if len(failed := quality.loc[quality["action"] == LEFT_OUT, "sample"]) and "sample_quality" not in bulk.uns:

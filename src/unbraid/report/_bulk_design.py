@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from natsort import natsorted, ns
 
 from unbraid._runtime._checks import require_column
 from unbraid.pp import _keys
@@ -21,7 +22,8 @@ def describe_reference(combined: AnnData | None) -> dict[str, Any]:
     groups = settings["reference_groups"].groupby(["reference", "cell_type"], observed=True)
     table = groups.agg(cells=("n_cells", "sum"), donors=("donor", "nunique"), states=("cell_state", "nunique"))
     table = table.reset_index()
-    table.insert(1, "kind", table["reference"].map(settings["references"].set_index("name")["kind"]))
+    references = settings["references"].set_index("name")
+    table.insert(1, "kind", table["reference"].map(references["kind"].mask(references["profiles"], "profiles")))
     donors = settings["reference_groups"].groupby("reference", observed=True)["donor"].nunique()
     return {"reference": table, "reference_donors": donors, "thin": _thin_types(settings)}
 
@@ -56,7 +58,8 @@ def describe_design(bulk: AnnData, setup: Mapping[str, Any]) -> dict[str, Any]:
     if trend and not steps:
         levels = levels.sort_index(key=pd.to_numeric)
     else:
-        levels = levels.loc[[name for name in dict.fromkeys([*steps, control, *levels.index]) if name in levels.index]]
+        order = dict.fromkeys([*steps, control, *natsorted(levels.index, alg=ns.FLOAT)])
+        levels = levels.loc[[name for name in order if name in levels.index]]
     used = rows[compared].groupby("subject", observed=True)["level"]
     modifiers = sorted(as_labels(bulk.obs[interaction_key])[rows.index[compared]].unique()) if interaction_key else []
     return {

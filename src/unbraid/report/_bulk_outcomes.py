@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from unbraid import pl
 from unbraid.report._page import Q, as_image
+from unbraid.tl._bulk import stored
 from unbraid.tl._outcomes import predictors
 
 _MOST_CURVES = 4
@@ -17,13 +18,17 @@ def describe_outcomes(bulk: AnnData, table: pd.DataFrame | None) -> dict[str, An
     if table is None or table.empty:
         return None
     facts = {"outcome_key": table["outcome"].iloc[0], "event_key": None, "measure": "effect", "notes": []} | table.attrs
+    design = stored(bulk).get("design", {})
+    keys = [design.get("condition_key"), *design.get("categorical_covariate_keys", ())]
+    keys += list(design.get("continuous_covariate_keys", ()))
+    facts["adjusted"] = [key for key in keys if key in bulk.obs and key != facts["outcome_key"]]
     found = table[table["q"] < Q].sort_values("q")
     curves = {}
     if facts["event_key"] is not None:
         contrasts = [name for name in predictors(bulk).columns.unique("contrast") if name]
         for row in found.head(_MOST_CURVES).itertuples():
             contrast = next((name for name in contrasts if row.outcome.endswith(f" [{name}]")), None)
-            keys = facts["outcome_key"], facts["event_key"], row.cell_type
-            drawn = pl.survival(bulk, *keys, kind=row.kind, contrast=contrast)
+            columns = facts["outcome_key"], facts["event_key"]
+            drawn = pl.survival(bulk, *columns, row.cell_type, kind=row.kind, contrast=contrast)
             curves[f"{row.cell_type} {row.kind} {contrast or ''}".strip()] = as_image(drawn)
     return facts | {"table": table, "found": found, "forest": as_image(pl.outcomes(table, q=Q)), "curves": curves}

@@ -9,12 +9,18 @@ import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
+from unbraid._runtime._checks import examples
+from unbraid.pp._keys import UNKNOWN
 from unbraid.tl._bulk import known_types, proportions, scored_samples, stored
 from unbraid.tl._endpoints import Endpoint, read_endpoints
 
 COLUMNS = ["outcome", "kind", "cell_type", "effect", "lower", "upper", "q"]
 _MEASURES = {"number": "change in the outcome", "class": "log odds ratio", "survival": "log hazard ratio"}
 _TAIL = 0.05
+_TRACE = 0.005
+"""Less `unknown` than this rounds to none."""
+_SAME_SCORE = 0.95
+"""Scores that correlate so well share nine tenths of their variance."""
 
 
 def outcomes(adata: AnnData, outcome_key: str, *, event_key: str | None = None) -> pd.DataFrame:
@@ -60,8 +66,6 @@ def outcomes(adata: AnnData, outcome_key: str, *, event_key: str | None = None) 
             if values is not None and not (kind == "response" and endpoint.is_condition):
                 name = f"{endpoint.name} [{contrast}]" if several and contrast else endpoint.name
                 rows.append((name, kind, cell_type, *_TESTS[endpoint.kind](endpoint, values.to_numpy())))
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
 
     table = pd.DataFrame(rows, columns=[*COLUMNS[:4], "error", "df"])
     margin = stats.t.isf(_TAIL, table["df"]) * table["error"]
@@ -70,6 +74,9 @@ def outcomes(adata: AnnData, outcome_key: str, *, event_key: str | None = None) 
     table["upper"] = table["effect"] + margin
     table["q"] = stats.false_discovery_control(np.nan_to_num(p, nan=1))
     table = table[COLUMNS]
+    notes += _doubts_about_types(table[table["q"] < _TAIL], candidates)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
     table.attrs = {
         "outcome_key": outcome_key,
         "event_key": event_key,
@@ -80,6 +87,26 @@ def outcomes(adata: AnnData, outcome_key: str, *, event_key: str | None = None) 
     return table
 
 
+def _doubts_about_types(found: pd.DataFrame, candidates: pd.DataFrame) -> list[str]:
+    """Say which findings may belong to another type than the one in their row."""
+    notes = []
+    if ("proportion", "", UNKNOWN) in candidates and (found["kind"] == "proportion").any():
+        notes.append(
+            "The reference lacks some cells (`unknown`). The types that resemble them take part of their reads, so a "
+            "finding for such a type may belong to the missing cells."
+        )
+    types = found.loc[found["kind"] == "response", "cell_type"].unique()
+    if len(types) > 1:
+        scores = candidates["response"].stack("contrast", future_stack=True)[types]
+        alike = (scores.corr() > _SAME_SCORE).sum() > 1
+        if alike.any():
+            notes.append(
+                f"The bulk hardly tells the scores of {examples(types[alike], 20)} apart. Report their findings for "
+                "these types together, and not for any one of them."
+            )
+    return notes
+
+
 def stored_endpoints(adata: AnnData, outcome_key: str, event_key: str | None) -> list[Endpoint]:
     """Read an outcome of annotated samples, under the design that their model was fitted to."""
     return read_endpoints(scored_samples(adata).obs, stored(adata).get("design", {}), outcome_key, event_key)
@@ -87,8 +114,9 @@ def stored_endpoints(adata: AnnData, outcome_key: str, event_key: str | None) ->
 
 def predictors(adata: AnnData) -> pd.DataFrame:
     """Return samples by `kind`, `contrast` and `cell_type`. A proportion's contrast is blank."""
-    types = known_types(adata)
-    columns = {("proportion", "", name): column for name, column in proportions(adata)[types].items()}
+    shares = proportions(adata)
+    types = [name for name in shares if name in known_types(adata) or shares[name].max() > _TRACE]
+    columns = {("proportion", "", name): shares[name] for name in types}
     if "patients" in stored(adata):
         scores = stored(adata)["patients"].astype(dict.fromkeys(["contrast", "cell_type", "sample"], str))
         for (contrast, name), own in scores.groupby(["contrast", "cell_type"], sort=False):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+from natsort import natsorted, ns
 from formulaic import model_matrix
 
 from unbraid._runtime._checks import InputError, examples, require_column
@@ -112,7 +113,7 @@ def read_coding(
             raise InputError(f"There are no control samples: none has the level {control!r}. {present}")
         size = subjects.groupby(labels).nunique()
         few = size.index[size < MIN_SUBJECTS]
-        levels = [level for level in size.index if level != control and level not in few]
+        levels = natsorted(size.index.difference([control, *few]), alg=ns.FLOAT)
         if control in few or not levels:
             raise InputError(
                 f"A comparison needs {MIN_SUBJECTS} subjects or more in the control and in another level, "

@@ -166,7 +166,7 @@ def _bulk_changes(baseline: Baseline, answer: Answer) -> pd.DataFrame:
 
 
 def _unknown_markers(module: BuDDIModule, baseline: Baseline) -> pd.DataFrame:
-    """List the well-read genes that get most of their reads from unknown cells."""
+    """List the well-read genes that get most of their reads from unknown cells, those with the largest excess first."""
     parts = (
         baseline.profiles
         * baseline.proportions.mean(axis=0)
@@ -179,7 +179,9 @@ def _unknown_markers(module: BuDDIModule, baseline: Baseline) -> pd.DataFrame:
             "cpm": 1e6 * parts.sum(axis=1) / parts.sum(),
         }
     )
-    return table[baseline.marks_unknown].sort_values(["fraction", "cpm"], ascending=False, ignore_index=True)
+    table = table[baseline.marks_unknown]
+    excess = table["cpm"] * (2 * table["fraction"] - 1)
+    return table.loc[excess.sort_values(ascending=False).index].reset_index(drop=True)
 
 
 def _calibrate(strengths: np.ndarray, matrix: np.ndarray, controls: np.ndarray) -> list[Tensor]:
