@@ -43,18 +43,34 @@ class Measurement:
         self._sample_scale = np.median(learning - learning.mean(axis=1, keepdims=True), axis=0)
         learning = learning - self._sample_scale
         self.regression = Regression.fitted(baseline.study.design, comparison.contrast, learning)
-        self.axes = self._find_axes(learning, max_factors)
+        known_axes, known_differences = self._unknown_cells_as_factor()
+        self.axes = self._find_axes(learning, known_axes, max_factors)
         self._describe_composition()
         self._regress_genes()
         self.shift, observed, error = self._fit_shift_and_factors()
         self.chance, self._chance_variance = due_to_chance(observed, error, self.regression.df)
+        self.chance[: len(known_differences)] = known_differences / self._factor_scale[: len(known_differences)]
+        self._chance_variance[: len(known_differences)] = 0
         self.common_noise = self._common_noise(learning)
 
     def residuals(self, places: np.ndarray) -> np.ndarray:
         """Return some genes' residuals in each sample, with the median gene's taken off."""
         return self.baseline.residuals(places, self.comparison.start) - self._sample_scale
 
-    def _find_axes(self, learning: np.ndarray, most: int) -> np.ndarray:
+    def _unknown_cells_as_factor(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the axis of the unknown cells' log odds, if there are any, and its difference between the groups.
+
+        Training takes part of such cells for the types that they resemble, whose other genes then seem to fall as they
+        grow. A profile cannot be negative, but a loading can. The difference is measured, so all of it is adjusted for.
+        """
+        amounts = self.baseline.amounts
+        log_odds = np.log(amounts[:, -1] / amounts[:, :-1].sum(axis=1))[None]
+        log_odds = log_odds[: self.baseline.has_unknown and self.regression.df > 1]
+        within_groups = self.regression.residuals(log_odds)
+        length = np.linalg.norm(within_groups, axis=1)
+        return within_groups.T / length, self.regression.change(log_odds) / length
+
+    def _find_axes(self, learning: np.ndarray, known: np.ndarray, most: int) -> np.ndarray:
         """Return units by latent factors: the principal axes of the standardised residuals.
 
         Genes that clearly change weigh less, or the patients' differences in response would become a factor.
@@ -64,7 +80,8 @@ class Measurement:
         variance, _ = self.baseline.moderated((residuals**2).sum(axis=1), df, self.baseline.learning)
         change = self.regression.change(learning)
         clear_change = change**3 / (change**2 + _CLEAR**2 * variance * self.regression.unit_variance)
-        return find_factors(residuals / np.sqrt(variance + clear_change**2)[:, None], df, most)
+        standardised = (residuals - residuals @ known @ known.T) / np.sqrt(variance + clear_change**2)[:, None]
+        return np.column_stack([known, find_factors(standardised, df - known.shape[1], most)])
 
     def _describe_composition(self) -> None:
         """Find each group's mean proportions, and each state's expression before the response."""
