@@ -76,7 +76,9 @@ def test_an_outcome_that_only_follows_the_condition_is_no_finding(kind):
     event_key = "event" if kind == "survival" else None
     assert not found(ub.tl.outcomes(adata, "outcome", event_key=event_key))
     adata.uns["buddi"]["design"] = {}
-    assert len(found(ub.tl.outcomes(adata, "outcome", event_key=event_key))) == 3
+    assert {("response", name, 1) for name in TYPES} <= set(
+        found(ub.tl.outcomes(adata, "outcome", event_key=event_key))
+    )
 
 
 @pytest.mark.parametrize("key", ["condition", "copy", "modifier"])

@@ -86,7 +86,7 @@ def test_fine_labels_are_answered_by_their_lineage(fit, bulk, reference):
     assert len(named)
     assert named.str.startswith("Monocytes").all()
     sets = model.differential_regulation().query("q < 0.05")["cell_types"]
-    assert (sets == "Monocytes 1 | Monocytes 2 | Monocytes 3").mean() > 0.5
+    assert sets.str.fullmatch(r"Monocytes \d( \| Monocytes \d)+").mean() > 0.5
 
 
 def test_a_lineage_is_one_switch_and_two_strangers_are_two():

@@ -27,12 +27,17 @@ def study(own_share):
 def test_missing_cells_are_found_behind_a_gene_that_varies_more():
     residuals, genes, odds = study(own_share=0.02)
     residuals[500] += 8 * (np.arange(N_SAMPLES) % 2)  # As XIST does beside a male reference.
-    assert find_unknown(residuals, genes, DESIGN, CONTROLS).odds == pytest.approx(odds, rel=0.15)
+    found = next(find_unknown(residuals, genes, DESIGN, CONTROLS))
+    assert found.are_cells
+    assert found.odds == pytest.approx(odds, rel=0.15)
 
 
 def test_genes_too_faint_for_so_many_cells_are_no_cell_type():
-    residuals, genes, _ = study(own_share=0.0005)
-    assert find_unknown(residuals, genes, DESIGN, CONTROLS) is None
+    residuals, genes, odds = study(own_share=0.0005)
+    found = next(find_unknown(residuals, genes, DESIGN, CONTROLS))
+    assert not found.are_cells
+    assert found.follow(odds[:, None])
+    assert not found.follow(odds[::-1, None])
 
 
 def test_variable_segments_are_technical_and_other_receptor_genes_are_not():

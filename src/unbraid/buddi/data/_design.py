@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
-from natsort import natsorted, ns
 from formulaic import model_matrix
+from natsort import natsorted, ns
 
 from unbraid._runtime._checks import InputError, examples, require_column
 from unbraid._stats._design import Design, covariate_columns

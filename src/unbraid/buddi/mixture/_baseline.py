@@ -1,5 +1,7 @@
 """What the trained proportions predict for every gene, without any response."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 import torch
@@ -30,6 +32,8 @@ class Baseline:
         Each state's CPM, and the variance of its log in the bulk.
     amounts
         Samples by states: the RNA of each, on the scale of the sample's reads.
+    hidden
+        One row, or none: each sample's log odds of unknown cells, or of something too faint to be reported as cells.
     """
 
     def __init__(self, module: BuDDIModule, codes: Codes, study: Study) -> None:
@@ -46,7 +50,15 @@ class Baseline:
             amounts = (latent["level"] + latent["departures"]).exp() * codes.depth[:, None] / 1e6
         self.amounts = np.pad(amounts.double().cpu().numpy(), [(0, 0), (0, 1)])
         self.level = np.concatenate([self._counts(block).mean(axis=1) for block in self.blocks()])
-        self.has_unknown = self._add_unknown()
+        traces = list(self._find_unknown())
+        cells = [trace for trace in traces if trace.are_cells]
+        hidden = cells or [trace for trace in traces if not trace.follow(self.proportions[:, :-1])]
+        self.hidden = np.log([trace.odds for trace in hidden[:1]]).reshape(-1, len(self.amounts))
+        self.has_unknown = bool(cells)
+        if cells:
+            self._add_unknown(cells[0])
+        else:
+            self.amounts[:, -1] = _TRACE * self.amounts.sum(axis=1)
 
     def blocks(self) -> list[np.ndarray]:
         """Divide the places of all genes into blocks that fit in memory."""
@@ -92,20 +104,15 @@ class Baseline:
         expected = mixture / mixture.sum(axis=1, keepdims=True) * counts.sum(axis=1, keepdims=True).clip(min=1)
         return log_counts(tensor(counts), tensor(expected)).numpy() - np.log(mixture)
 
-    def _add_unknown(self) -> bool:
-        """Give unknown cells their amounts and their profile, and say whether there are any."""
-        found = self._find_unknown()
-        if found is None:
-            self.amounts[:, -1] = _TRACE * self.amounts.sum(axis=1)
-            return False
+    def _add_unknown(self, found: UnknownCells) -> None:
+        """Give unknown cells their amounts and their profile."""
         known = self.profiles @ self.proportions.mean(axis=0)
         resemblance = self.profiles[:, -1] / known  # Until the data say more, they are like the median type.
         odds = [found.odds_of_genes(self.residuals(block), resemblance[block]) for block in self.blocks()]
         self.profiles[:, -1] = np.concatenate(odds) * known / np.exp(np.log(found.odds).mean())
         self.amounts[:, -1] = found.odds * self.amounts.sum(axis=1)
-        return True
 
-    def _find_unknown(self) -> UnknownCells | None:
+    def _find_unknown(self) -> Iterator[UnknownCells]:
         design = self.study.design
         # The missing cells' best genes are those of which the reference has almost no reads.
         well_read = np.flatnonzero(self.study.well_read[self.genes])

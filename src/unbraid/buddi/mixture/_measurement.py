@@ -63,9 +63,7 @@ class Measurement:
         Training takes part of such cells for the types that they resemble, whose other genes then seem to fall as they
         grow. A profile cannot be negative, but a loading can. The difference is measured, so all of it is adjusted for.
         """
-        amounts = self.baseline.amounts
-        log_odds = np.log(amounts[:, -1] / amounts[:, :-1].sum(axis=1))[None]
-        log_odds = log_odds[: self.baseline.has_unknown and self.regression.df > 1]
+        log_odds = self.baseline.hidden[: self.regression.df - 1]
         within_groups = self.regression.residuals(log_odds)
         length = np.linalg.norm(within_groups, axis=1)
         return within_groups.T / length, self.regression.change(log_odds) / length

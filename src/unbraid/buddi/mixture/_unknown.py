@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import linalg, stats
 from statsmodels.regression.linear_model import OLS
 
 from unbraid.buddi.mixture._constants import LEVEL
@@ -23,7 +23,6 @@ _FEWEST_OWN_GENES = 5
 """A few genes can vary together through one genotype, as those of the Y chromosome do."""
 _MOST_SETS = 3
 _LEAST_OWN_READS = 0.01
-"""Cells spend several percent of their reads on their own genes. Genes that follow RNA quality are far fainter."""
 _LARGEST_FRACTION = 0.99
 
 
@@ -35,6 +34,20 @@ class UnknownCells(NamedTuple):
     solver: np.ndarray
     """Weights for the samples, which give a gene's slope on the log odds."""
     design: np.ndarray
+    """The log odds, and then the study's design."""
+    own_reads: float
+    """The part of their reads that their own genes would make."""
+
+    @property
+    def are_cells(self) -> bool:
+        """Cells spend several percent of their reads on their own genes. Genes that follow RNA quality are fainter."""
+        return self.own_reads > _LEAST_OWN_READS
+
+    def follow(self, proportions: np.ndarray) -> bool:
+        """Whether the known types' `proportions` explain half of their variance, as for genes the reference missed."""
+        design = self.design[:, 1:]
+        with_types = OLS(self.odds, linalg.orth(np.column_stack([design, proportions]))).fit()
+        return with_types.df_resid < 1 or 2 * with_types.scale < OLS(self.odds, design).fit().scale
 
     def odds_of_genes(self, residuals: np.ndarray, resemblance: np.ndarray) -> np.ndarray:
         """Return, for a sample with the typical `odds`, each gene's reads from these cells over its other reads.
@@ -54,15 +67,15 @@ class UnknownCells(NamedTuple):
 
 def find_unknown(
     residuals: np.ndarray, genes: pd.DataFrame, design: np.ndarray, controls: np.ndarray
-) -> UnknownCells | None:
-    """Look for missing cells in the `residuals` (well-read genes by samples) of the known types' sum, in logs.
+) -> Iterator[UnknownCells]:
+    """Yield what may be missing cells in the `residuals` (well-read genes by samples) of the known types' sum, in logs.
 
     `genes` has each one's `share` of the reads, and flags: it is a `marker`, or is `faint` in all known types. Each set
     of own genes that is tried gets half of the error rate that is left.
     """
     is_marker = genes["marker"].to_numpy()
     if is_marker.all() or len(design) < design.shape[1] + 2:
-        return None
+        return
     centred = residuals - residuals.mean(axis=1, keepdims=True)
     dilution = np.exp(np.median(centred[~is_marker], axis=0))
     excess = np.log(np.exp(residuals[:, controls]).mean(axis=1))
@@ -77,11 +90,10 @@ def find_unknown(
         follows = test.tvalues[0] > stats.t.isf(LEVEL / 2**number, test.df_resid)
         added = amount * np.linalg.lstsq(np.column_stack([amount, design]), dilution)[0][0]
         size = added.mean() / dilution.mean()
-        if follows and 0 < size * _LEAST_OWN_READS < genes["share"].iloc[own].sum():
+        if follows and size > 0:
             known = max(np.mean((dilution - added)[controls]), (1 - _LARGEST_FRACTION) * dilution.mean())
             terms = np.column_stack([np.log(added / known), design])
-            return UnknownCells(added / known, np.linalg.pinv(terms)[0], terms)
-    return None
+            yield UnknownCells(added / known, np.linalg.pinv(terms)[0], terms, genes["share"].iloc[own].sum() / size)
 
 
 def _gene_sets(residuals: np.ndarray, candidates: np.ndarray) -> Iterator[np.ndarray]:
