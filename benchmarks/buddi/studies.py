@@ -4,7 +4,8 @@ Figures are on each type's expressed genes, in the types with 3% of the reads or
 that the type's own cells show at an FDR of 0.05. auprc ranks them by |log2fc| and with the right sign, and power is
 the share of them that are called. A call is false if the measured change is under 0.1 or of the other sign. A type
 responds if 2% of its genes have a real change. composition is the RMSE of the types' log2 changes in proportion.
-The method `bulk` gives every type the bulk's own change.
+The method `bulk` gives every type the bulk's own change. With `--patients`, that many patients and controls give their
+cells as the reference, and the method `cells` gives each type the change in those.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 
 from benchmarks.buddi import real
 from benchmarks.buddi.common import DESIGN, as_bulk, fit, score_regulation
-from benchmarks.buddi.study_cohorts import STUDIES, compare, simulate
+from benchmarks.buddi.study_cohorts import STUDIES, compare, simulate, summed
 from benchmarks.harness import cached, parser
 
 
@@ -45,14 +46,19 @@ def score_composition(model, shares, condition):
     }
 
 
-def run(data, study, seed, method):
-    counts, sheet, reference, truth, shares = simulate(data, STUDIES[study], seed)
+def run(data, patients, study, seed, method):
+    counts, sheet, reference, truth, shares = simulate(data, STUDIES[study], seed, patients)
+    if method == "cells":
+        reads = summed(reference)
+        changes = {name: compare(reads.loc[name], everywhere=True) for name in truth.index.unique("cell_type")}
+        return score_responses(truth, pd.concat(changes, names=["cell_type", "gene"]).reset_index())
     if method == "bulk":
         change = compare(counts.T.set_axis(pd.MultiIndex.from_frame(sheet)), everywhere=True)
         responses = pd.concat(dict.fromkeys(truth.index.unique("cell_type"), change), names=["cell_type", "gene"])
         return score_responses(truth, responses.reset_index())
     subject_key = "subject" if sheet["subject"].duplicated().any() else None
-    model = fit(as_bulk(counts, sheet), reference, subject_key=subject_key, **DESIGN)
+    inputs = {"condition_key": "condition"} if patients else {}
+    model = fit(as_bulk(counts, sheet), reference, inputs=inputs, subject_key=subject_key, **DESIGN)
     responding = real_changes(truth).groupby("cell_type").mean() >= 0.02
     verdicts = model.get_responders().set_index("cell_type")["responded"][responding.index[responding]]
     return (
@@ -65,11 +71,14 @@ def run(data, study, seed, method):
 
 if __name__ == "__main__":
     options = parser(__doc__, seeds=[0, 1, 2], methods=["buddi", "bulk"])
+    options.add_argument("--patients", type=int, default=0)
     options.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     args = options.parse_args()
-    cases = [(study, seed, method) for study in args.studies for method in args.methods for seed in args.seeds]
+    cases = [
+        (args.patients, study, seed, method) for study in args.studies for method in args.methods for seed in args.seeds
+    ]
     runs = pd.DataFrame(
         [cached(args, "-".join(map(str, ["studies", *case])), run, args.data, *case) for case in cases],
-        pd.MultiIndex.from_tuples(cases, names=["study", "seed", "method"]),
+        pd.MultiIndex.from_tuples(cases, names=["patients", "study", "seed", "method"]),
     )
     print(runs.groupby(["study", "method"], sort=False).agg(["mean", "min", "max"]).T.to_string())

@@ -16,7 +16,7 @@ from unbraid.buddi.mixture._noise import Regression
 
 _STEPS = 10
 _RIDGE = 1e-6
-MISPLACED = 0.1
+MISPLACED = 0.25
 """The SD of the part of other types' responses that errors in the profiles and proportions credit to a type."""
 _HALF = 0.5
 """A `no` rules out this agreement."""
