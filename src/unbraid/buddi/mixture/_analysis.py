@@ -102,18 +102,18 @@ def _answer(measurement: Measurement, lineages: Lineages) -> Answer:
 
     changes = measurement.changes()
     named = frozenset(np.flatnonzero(verdicts.yes).tolist())
-    priors, trend = _fit_priors(changes[baseline.learning], probable, [named, *lineages.nodes], regimes.doubt)
+    priors, trend = _fit_priors(changes[baseline.learning], probable, named, regimes.doubt)
     posterior = find_posterior(changes, priors, trend, baseline.reported)
     return Answer(measurement, changes, next(iter(probable)), verdicts, posterior, _shift_error(regimes, best))
 
 
 def _fit_priors(
-    changes: Changes, probable: dict[Regime, float], subsets: list[frozenset[int]], doubt: float
+    changes: Changes, probable: dict[Regime, float], named: frozenset[int], doubt: float
 ) -> tuple[list[tuple[Prior, float]], np.ndarray]:
     """Fit each regime's weights with the slopes, which tell a shared change from one type's. Returns the trend too.
 
-    The slopes can also show that some types share genes among themselves. The best of the `subsets` becomes a further
-    group, if it gains more than an exception costs in the regimes' prior.
+    The slopes can also show that the `named` types share genes among themselves. They become a further group if that
+    gains more than an exception costs in the regimes' prior.
     """
     everything = frozenset(range(changes.n_types))
     first = next(iter(probable))
@@ -135,7 +135,7 @@ def _fit_priors(
     for _ in range(_TREND_STEPS):
         trend = fit_trend(evidence, fit(evidence, first))
         evidence = Evidence(changes, trend)
-    subset = max([frozenset(), *(types for types in subsets if len(types) > 1 and types < first.types)], key=score)
+    subset = max([frozenset(), named], key=score)
     return [(fit(evidence, regime, subset), weight) for regime, weight in probable.items()], trend
 
 
