@@ -41,7 +41,9 @@ def listed(column):
 @pytest.mark.parametrize("read", [read_cells, read_bulk])
 def test_every_object_gives_the_raw_counts_and_their_annotations(read, name):
     data = read(file(name))
-    pd.testing.assert_frame_equal(data.to_df().astype(float), COUNTS, check_like=True)
+    pd.testing.assert_frame_equal(
+        data.to_df().astype(float), COUNTS, check_like=True, check_index_type=False, check_column_type=False
+    )
     assert sparse.issparse(data.X) == (read is read_cells)
     if name in ANNOTATED:
         assert data.obs["cell_type"].tolist() == ["T", "B", "NK"] * 8

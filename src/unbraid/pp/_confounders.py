@@ -87,7 +87,7 @@ def _could_confound(column: pd.Series, design: Design) -> bool:
     """Pass over constants, identifiers, and what was recorded for one condition alone, such as the day of illness."""
     values = completed(column)
     most_levels = min(_MOST_LEVELS, (design.units.max() + 1) / 2)
-    if values.nunique() < 2 or (values.dtype == object and values.nunique() > most_levels):
+    if values.nunique() < 2 or (values.dtype.kind == "O" and values.nunique() > most_levels):
         return False
     conditions = np.unique(design.effects != 0, axis=0, return_inverse=True)[1].ravel()
     return role_of(column) == "measurement" or bool(column.notna().groupby(conditions).any().all())

@@ -65,7 +65,7 @@ def read_endpoints(
     _require_enough(subjects.nunique() > _FEWEST, outcome_key)
     sheet = sheet.loc[subjects.index]
     first = subjects.drop_duplicates()
-    if outcome.dtype == object:
+    if outcome.dtype.kind == "O":
         values = outcome[first.index].set_axis(first)
     else:
         values = outcome[subjects.index].groupby(subjects).mean()[first]
@@ -73,7 +73,7 @@ def read_endpoints(
     labels = _fitted_labels(sheet, design).groupby(subjects).mean().loc[first]
     covariates = _covariates(sheet, design, [outcome_key, event_key]).groupby(subjects).mean().loc[first]
 
-    kind: Any = "survival" if events is not None else "class" if outcome.dtype == object else "number"
+    kind: Any = "survival" if events is not None else "class" if outcome.dtype.kind == "O" else "number"
     found = []
     for name, own in (_classes(values, outcome_key) if kind == "class" else {outcome_key: values}).items():
         found.append(_endpoint(name, kind, own, events, subjects, labels, covariates))
@@ -177,7 +177,7 @@ def _choose_samples(sheet: pd.DataFrame, design: Mapping[str, Any], outcome: pd.
         treated = as_labels(sheet[design["condition_key"]]) != design["control"]
         subjects = subjects[treated | ~treated.groupby(subjects).transform("any")]
     differ = outcome[subjects.index].groupby(subjects).nunique() > 1
-    if differ.any() and (outcome.dtype == object or not averaged):
+    if differ.any() and (outcome.dtype.kind == "O" or not averaged):
         raise InputError(
             f"The samples of {examples(differ.index[differ])} differ in {outcome.name!r}, but a subject has one "
             "outcome. Keep it for one sample of each subject, and leave it blank for the others."

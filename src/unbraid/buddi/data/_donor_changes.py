@@ -60,7 +60,7 @@ def measure_changes(states: list[Sums | None]) -> Measured:
     """Return genes by states, in natural logs, with the median gene unchanged. None is a state with no comparison."""
     compared = {column: sums for column, sums in enumerate(states) if sums is not None}
     reads = np.sum([np.asarray(sums.counts.sum(axis=1)).ravel() for sums in compared.values()], axis=0)
-    level = (stats.rankdata(reads, "min") - 1) * _LEVEL_CLASSES // len(reads)
+    level = (stats.rankdata(reads, "min").astype(int) - 1) * _LEVEL_CLASSES // len(reads)
     depths = {column: np.asarray(sums.counts.sum(axis=0), float).ravel() for column, sums in compared.items()}
     n_samples = 1 + max(sums.samples.max() for sums in compared.values())
     change, counting, unit = np.zeros((3, len(reads), len(states)))

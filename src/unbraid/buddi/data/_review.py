@@ -169,7 +169,7 @@ def _adjust(review: Review, adata: AnnData, values: np.ndarray, sheet: pd.DataFr
     found = find_confounders(others, design, coding.names, values[compared], counts=counts)
     review.findings += found.findings
     for key, column in found.adjusted.items():
-        continuous = column.dtype != object
+        continuous = column.dtype.kind != "O"
         setup[_COVARIATES[continuous]] = [*setup[_COVARIATES[continuous]], key]
         others_too = (
             pd.to_numeric(as_labels(adata.obs[key]), errors="coerce") if continuous else as_labels(adata.obs[key])

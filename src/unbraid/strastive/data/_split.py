@@ -91,7 +91,7 @@ def _hold_out_donors(study: Study, rng: np.random.Generator) -> np.ndarray:
 
 def _donor_classes(study: Study, covariates: list[Covariate]) -> pd.DataFrame:
     """Whether each donor has cells of each class, and on each side of each number's median."""
-    columns = [c if c.dtype == object else (c > c.median()).where(c.notna()) for c in map(study.column, covariates)]
+    columns = [c if c.dtype.kind == "O" else (c > c.median()).where(c.notna()) for c in map(study.column, covariates)]
     tables = [pd.crosstab(study.donor.to_numpy(), column.to_numpy()) for column in columns]
     donors = study.donor.unique()
     return pd.DataFrame(np.hstack([np.empty((len(donors), 0)), *(t.reindex(donors) for t in tables)]) > 0, donors)

@@ -101,7 +101,7 @@ class Study:
         columns = [self.donor, self.column(self.labelled("nuisance")[0])]
         columns += [self.cells.labels(self.roles.sample_key)] if self.roles.sample_key else []
         for values in map(self.column, self.labelled("target")):
-            if values.dtype == object or not varies_by_cell(self.donor, values):
+            if values.dtype.kind == "O" or not varies_by_cell(self.donor, values):
                 columns.append(values)
         return group_codes(*columns)
 
