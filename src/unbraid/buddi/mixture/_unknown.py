@@ -15,10 +15,10 @@ import pandas as pd
 from scipy import linalg, stats
 from statsmodels.regression.linear_model import OLS
 
-from unbraid.buddi.mixture._constants import LEVEL
+from unbraid.buddi.mixture._constants import LEVEL, MISMATCH
 
 _OUTLIER = 3
-"""Own genes exceed the reference by this many SDs of the platform term."""
+"""Own genes exceed the reference by this many SDs of the platform term, or of a profile's usual error."""
 _FEWEST_OWN_GENES = 5
 """A few genes can vary together through one genotype, as those of the Y chromosome do."""
 _MOST_SETS = 3
@@ -79,7 +79,8 @@ def find_unknown(
     centred = residuals - residuals.mean(axis=1, keepdims=True)
     dilution = np.exp(np.median(centred[~is_marker], axis=0))
     excess = np.log(np.exp(residuals[:, controls]).mean(axis=1))
-    is_outlier = excess - np.median(excess) > _OUTLIER * stats.median_abs_deviation(excess, scale="normal")
+    spread = max(stats.median_abs_deviation(excess, scale="normal"), MISMATCH)
+    is_outlier = excess - np.median(excess) > _OUTLIER * spread
     candidates = np.flatnonzero(is_outlier & genes["faint"] & ~is_marker)
     within = centred - centred @ np.linalg.pinv(design).T @ design.T
 
