@@ -103,7 +103,7 @@ def _answer(measurement: Measurement, lineages: Lineages) -> Answer:
     changes = measurement.changes()
     named = frozenset(np.flatnonzero(verdicts.yes).tolist())
     priors, trend = _fit_priors(changes[baseline.learning], probable, named, regimes.doubt)
-    posterior = find_posterior(changes, priors, trend, baseline.reported)
+    posterior = find_posterior(changes, priors, trend, baseline.reported, named)
     return Answer(measurement, changes, next(iter(probable)), verdicts, posterior, _shift_error(regimes, best))
 
 
@@ -125,7 +125,9 @@ def _fit_priors(
             groups.append(Group(everything))
         if len(subset) > 1 and subset < regime.types:
             groups.append(Group(subset))
-        return fit_prior(evidence, groups, steps=_EM_STEPS)
+        prior = fit_prior(evidence, groups, steps=_EM_STEPS)
+        # Even if no type is shown to respond, the genes that a plain t-test calls have changed.
+        return prior if groups else prior._replace(stray=(1 + changes.count_changed()) / len(changes))
 
     def score(subset: frozenset[int]) -> float:
         log_likelihood = np.log(fit(evidence, first, subset).marginal(evidence).likelihood).sum(dtype=float)

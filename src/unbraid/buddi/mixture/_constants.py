@@ -15,6 +15,9 @@ MISMATCH = 0.5
 """The SD by which a type's log expression in the bulk departs from the reference's, beyond sampling."""
 TWOFOLD = float(np.log(2))
 """The prior SD of a change or an error in a type's log proportion."""
+TRUST_IN_RISES = 0.25
+"""The weight of rises as evidence for a second type. A type can switch on the genes that another has at rest, as CD14
+monocytes do with those of CD16 monocytes under interferon. It cannot lower them."""
 BROAD = 1.5
 """The SD of a vague prior on a log fold change."""
 TAIL_DF = 4

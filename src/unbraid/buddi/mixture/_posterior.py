@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from unbraid.buddi.mixture._changes import Changes, normalised
-from unbraid.buddi.mixture._constants import LEVEL, NEGLIGIBLE, SIZES, TWOFOLD
+from unbraid.buddi.mixture._constants import LEVEL, NEGLIGIBLE, SIZES, TRUST_IN_RISES, TWOFOLD
 from unbraid.buddi.mixture._prior import Evidence, Group, Prior
 
 _BLOCK_VALUES = 1_000_000
@@ -58,11 +58,11 @@ class Normals(NamedTuple):
 
 
 def find_posterior(
-    changes: Changes, priors: list[tuple[Prior, float]], trend: np.ndarray, reported: np.ndarray
+    changes: Changes, priors: list[tuple[Prior, float]], trend: np.ndarray, reported: np.ndarray, named: frozenset[int]
 ) -> Posterior:
     """Average over the regimes' `priors`, each with its probability, the most probable first."""
     mixtures, alone = zip(
-        *(_mix(Evidence(changes[block], trend), priors) for block in _blocks(changes.fractions)), strict=True
+        *(_mix(Evidence(changes[block], trend), priors, named) for block in _blocks(changes.fractions)), strict=True
     )
     for group in priors[0][0].groups[:1]:
         changes = changes.with_more_of(sorted(group.types), group.boost)
@@ -108,12 +108,16 @@ def summarise_normals(
 
 
 def _prior_weights(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tuple[np.ndarray, dict[Group, np.ndarray]]:
-    """Return each gene's prior probability of no change, and of each group's sizes."""
+    """Return each gene's weights of no change, and of each group's sizes, which its likelihoods turn into a posterior.
+
+    A regime holds for the whole study. So its weights are divided by the gene's likelihood under it, and no gene can
+    choose a regime for itself.
+    """
     unchanged = np.zeros(len(evidence.changes), np.float32)
     weights: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros((len(unchanged), len(SIZES)), np.float32))
     for prior, probability in priors:
         odds, normaliser = prior.odds(evidence)
-        scale = probability / normaliser
+        scale = probability / normaliser / prior.marginal(evidence).likelihood
         unchanged += scale
         for group, own, sizes in zip(prior.groups, odds, prior.sizes, strict=True):
             weights[group] += np.outer(scale * own, sizes)
@@ -122,13 +126,14 @@ def _prior_weights(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tup
     return unchanged, weights
 
 
-def _mix(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tuple[Normals, np.ndarray]:
+def _mix(evidence: Evidence, priors: list[tuple[Prior, float]], named: frozenset[int]) -> tuple[Normals, np.ndarray]:
     """Return the posterior as genes by types (and then the tissue) by sizes, and the probability of each type alone.
 
     The groups' components of one size are merged into one normal with their mean and variance.
     """
     unchanged, weights = _prior_weights(evidence, priors)
     joint = {group: weight * evidence.terms(group).likelihood for group, weight in weights.items()}
+    _doubt_rises(joint, weights, named)
     total = unchanged * evidence.unchanged.likelihood + sum(each.sum(axis=1) for each in joint.values())
     n_types = evidence.changes.n_types
     weight, first, second = np.zeros((3, len(total), n_types + 1, len(SIZES) + 1))
@@ -149,6 +154,31 @@ def _mix(evidence: Evidence, priors: list[tuple[Prior, float]]) -> tuple[Normals
     mean = first / (weight + 1e-300)
     sd = np.sqrt((second / (weight + 1e-300) - mean**2).clip(min=1e-12))
     return Normals(*(values.astype(np.float32) for values in (weight, mean, sd))), alone
+
+
+def _doubt_rises(joint: dict[Group, np.ndarray], weights: dict[Group, np.ndarray], named: frozenset[int]) -> None:
+    """Temper, in place, the evidence that a rise is of one type without a `yes`, and not of one of the `named` types.
+
+    The probability that some type raised the gene alone stays as it is.
+    """
+    rises = SIZES > 0
+    alone = [group for group in joint if len(group.types) == 1]
+    sure = [group for group in alone if group.types <= named]
+    if not sure:
+        return
+
+    def mass(table: dict[Group, np.ndarray], groups: list[Group]) -> np.ndarray:
+        return np.sum([table[group][:, rises] for group in groups], axis=(0, 2), dtype=float)[:, None] + 1e-300
+
+    before = mass(joint, alone)
+    likelihood_of_named = mass(joint, sure) / mass(weights, sure)
+    for group in alone:
+        if group not in sure:
+            ratio = likelihood_of_named * mass(weights, [group]) / mass(joint, [group])
+            joint[group][:, rises] *= ratio.clip(max=1) ** (1 - TRUST_IN_RISES)
+    scale = before / mass(joint, alone)
+    for group in alone:
+        joint[group][:, rises] *= scale
 
 
 def q_values(wrong: np.ndarray) -> np.ndarray:

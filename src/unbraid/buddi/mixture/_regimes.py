@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unbraid.buddi.mixture._constants import TWOFOLD
+from unbraid.buddi.mixture._constants import TRUST_IN_RISES, TWOFOLD
 from unbraid.buddi.mixture._lineages import Lineages
 from unbraid.buddi.mixture._measurement import Measurement
 from unbraid.buddi.mixture._prior import Evidence, Prior, Regime, Terms, fit_prior
 
 _TRUSTED_GENES = 200
 """However many genes change, they count for no more than this many when regimes are compared."""
-_TRUST_IN_RISES = 0.25
-"""See `Regimes._discount`."""
 _BOOSTS = (1.0, 2.0, 4.0, 0.5)
 _STEPS = 25
 
@@ -63,16 +61,12 @@ class Regimes:
         return self.fits[regime]
 
     def _discount(self, regime: Regime, genes: Terms) -> float:
-        """Return the part of a regime's gain over its best single type that rests on rising genes, and is not trusted.
-
-        A type can switch on the genes that another type has at rest, as CD14 monocytes do with those of CD16 monocytes
-        under interferon. It cannot lower them. So rises are weak evidence that a second type responded.
-        """
+        """Return what is not trusted of a regime's gain, on rising genes, over its best single type."""
         if len(regime.types) < 2:
             return 0.0
         single = self.best([frozenset([k]) for k in sorted(regime.types)], self.score)
         gain = np.log(genes.likelihood / self.fit(single).genes.likelihood)[self._rises].sum(dtype=float)
-        return (1 - _TRUST_IN_RISES) * max(gain, 0)
+        return (1 - TRUST_IN_RISES) * max(gain, 0)
 
     def score(self, regime: Regime) -> float:
         """See `Fit.score`."""
