@@ -96,6 +96,7 @@ def write_kang(folder):
     return effects["Monocytes"]
 
 
+@pytest.mark.slow
 def test_vae(run, tmp_path, briefly):
     write_kang(tmp_path)
     found = run("vae")
@@ -104,6 +105,7 @@ def test_vae(run, tmp_path, briefly):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_drug_response(run, tmp_path, briefly):
     write_hallmark(write_kang(tmp_path), tmp_path)
 
@@ -135,6 +137,7 @@ def test_patients(run, tmp_path, briefly):
     assert set(found["outcomes"]["kind"]) == {"proportion", "response"}
 
 
+@pytest.mark.slow
 def test_islets(run, tmp_path, briefly):
     size = {"n_subjects": 10, "n_types": 9, "n_genes": 600, "n_cells": 900}
     bulk, cells = ub.simulate.cohort(doses=(0, 0.5, 1), paired=False, **size)
@@ -161,6 +164,7 @@ def write_sets(effects, path):
     path.write_text("\n".join("\t".join([name, "simulated", *genes]) for name, genes in sets.items()))
 
 
+@pytest.mark.slow
 def test_age(run, tmp_path):
     cells = ub.simulate.atlas(**ATLAS | {"cells_per_donor": 25})
     cells.write_h5ad(tmp_path / "tms-age.h5ad")
@@ -170,6 +174,7 @@ def test_age(run, tmp_path):
     assert -13 < found["effects"]["effect"][0] < -6
 
 
+@pytest.mark.slow
 def test_spatial(run, tmp_path):
     cells = ub.simulate.atlas(**ATLAS | {"n_donors": 24})
     rng = np.random.default_rng(0)
@@ -181,6 +186,7 @@ def test_spatial(run, tmp_path):
     assert run("spatial")["evaluation"].targets["neighbours"]["signal"]
 
 
+@pytest.mark.slow
 def test_disease(run, tmp_path):
     cells = ub.simulate.atlas(**ATLAS | {"n_donors": 16, "cells_per_donor": 25})
     cells.obs["condition"] = np.where(cells.obs["age"] > 50, "stim", "ctrl")

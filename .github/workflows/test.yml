@@ -29,7 +29,7 @@ jobs:
           python-version: ${{ matrix.python }}
           activate-environment: true
       - run: uv pip install --torch-backend cpu --resolution ${{ matrix.resolution }} --editable ".[${{ matrix.extras }}]"
-      - run: pytest -n 2
+      - run: pytest -n 2 -m "" # With the slow tests.
       - if: matrix.checks
         run: |
           ruff check .

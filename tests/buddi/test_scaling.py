@@ -62,6 +62,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(fit, model, bulk, referenc
     pd.testing.assert_frame_equal(resumed.differential_expression(), model.differential_expression(), check_exact=True)
 
 
+@pytest.mark.slow
 def test_two_processes_train_one_model(model, tmp_path):
     model.adata.write_h5ad(tmp_path / "combined.h5ad")
     run = subprocess.run(

@@ -117,6 +117,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(cells, build, tmp_path, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface has another name")
+@pytest.mark.slow
 def test_two_processes_train_one_model(cells, trained, tmp_path):
     cells.write_h5ad(tmp_path / "cells.h5ad")
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
