@@ -10,6 +10,7 @@ from unbraid import InputError, StrastiveVI
 
 SAVED = Path(__file__).parent / "saved"
 FORMAT_2 = Path(__file__).parent / "format_2"
+FORMAT_3 = Path(__file__).parent / "format_3"
 WITH_DATA = Path(__file__).parent / "saved_with_data"
 
 
@@ -84,6 +85,13 @@ def test_a_model_and_a_query_of_format_2_give_what_they_gave(tmp_path):
     query, new = StrastiveVI.load(FORMAT_2 / "query"), ad.read_h5ad(FORMAT_2 / "new.h5ad")
     assert_same(query.predict_donors(new), "query_donors")
     assert_same(query.get_normalized_expression(new, indices=range(5)), "query_decoded", index_col=0)
+
+
+def test_a_model_of_format_3_decodes_as_before():
+    cells = ad.AnnData(pd.read_csv(FORMAT_3 / "counts.csv", index_col=0))
+    types = ["B", "NK", "T", "monocyte"]
+    moved = StrastiveVI.load(FORMAT_3).get_normalized_expression(cells, at={"age": 80}, cell_types=types)
+    np.testing.assert_allclose(moved, pd.read_csv(FORMAT_3 / "moved.csv", index_col=0), rtol=1e-3)
 
 
 def test_a_model_saved_by_the_first_release_predicts_as_before():

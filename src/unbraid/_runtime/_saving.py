@@ -34,7 +34,7 @@ from unbraid._runtime._output import (
     write_h5mu,
 )
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MODEL_FILE = "model.safetensors"
 _DATA_FILES = {"adata.h5ad": ad.read_h5ad, "mdata.h5mu": mudata.read_h5mu}
 

@@ -15,9 +15,16 @@ from unbraid.strastive.data._study import ALL
 
 def migrate(content: dict[str, Any], format_version: int) -> dict[str, Any]:
     """Bring the content of a file up to date, one format at a time."""
-    for step in (_from_format_1, _from_format_2)[format_version - 1 :]:
+    for step in (_from_format_1, _from_format_2, _from_format_3)[format_version - 1 :]:
         content = step(content)
     return content
+
+
+def _from_format_3(content: dict[str, Any]) -> dict[str, Any]:
+    """Bring a file to format 4. The weights of its output layers were features x units."""
+    weights = content["weights"]
+    turned = {name: value.T for name, value in weights.items() if name.startswith("output.") and value.ndim == 2}
+    return content | {"weights": weights | turned}
 
 
 def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unbraid.strastive.data._cells import Detection
 from unbraid.strastive.kernels import _input_kernels as kernels
-from unbraid.strastive.kernels._compiled import Backward, WrittenOut, can_use_kernels
+from unbraid.strastive.kernels._compiled import Backward, WrittenOut, can_use_kernels, matmul
 from unbraid.strastive.kernels._sparse import SparseRows
 
 MAX_DEPTH = 1e4
@@ -166,7 +166,7 @@ class GeneLayer(nn.Module):
         masks, choice = self._masks(inputs)
         entries = (*inputs.excess[:3], masks, choice)
         baselines = masks * inputs.baseline
-        product = (baselines @ self.weight).index_select(0, choice)
+        product = matmul(baselines, self.weight).index_select(0, choice)
         kernels.add_product(*entries, self.weight, product)
 
         def back(upstream: Tensor) -> list[Tensor]:

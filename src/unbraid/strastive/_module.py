@@ -6,6 +6,7 @@ import torch
 from scvi.module.base import BaseModuleClass, LossOutput
 from torch import Tensor, nn
 from torch.distributions import Gamma
+from torch.nn.functional import cross_entropy
 
 from unbraid.strastive._independence import squared_distances
 from unbraid.strastive._inputs import Dropout, GeneLayer, Inputs, Normaliser
@@ -218,7 +219,7 @@ class StrastiveModule(BaseModuleClass):
         label = label.nan_to_num()
         n_known = known.sum().clamp(min=1)
         if covariate.levels:
-            return (head(latent).log_softmax(dim=1) * (label / -n_known)).sum()
+            return cross_entropy(head(latent), label, reduction="sum") / n_known
         errors = (head(latent) - label) * known
         if covariate.space == "target" and not covariate.by_cell and "bag" in tensors:
             # A number belongs to the donor, and is judged on the mean of a bag of its cells.

@@ -236,6 +236,10 @@ class DonorSplitter(LightningDataModule):
             n_batches = -(-MAX_VALIDATION_CELLS // batch_size)
             self.validation = list(islice(batches.serve(batches.draw(rng), rng), n_batches))
 
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        """Move a minibatch. They are made on the CPU, where Lightning's walk through them would only take time."""
+        return batch if device.type == "cpu" else super().transfer_batch_to_device(batch, device, dataloader_idx)
+
     def teardown(self, stage: str) -> None:
         """Let go of the counts: the model keeps its trainer, and with it these batches."""
         self.train.kept = None

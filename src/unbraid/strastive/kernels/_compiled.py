@@ -65,7 +65,9 @@ def parallel_kernel(function: Callable[..., None]) -> Callable[..., None]:
             own = numba.get_num_threads()
             if torch.get_num_threads() != n_threads:  # On first use, numba resets the OpenMP count that they share.
                 torch.set_num_threads(n_threads)
-            numba.set_num_threads(min(n_threads, own))
+            if own <= n_threads:
+                return parallel(*arrays)
+            numba.set_num_threads(n_threads)
             try:
                 return parallel(*arrays)
             finally:

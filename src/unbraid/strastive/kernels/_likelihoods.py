@@ -18,6 +18,20 @@ from unbraid.strastive.kernels._sparse import SparseRows
 Likelihood = Literal["zinb", "nb", "poisson"]
 
 
+class OutputLayer(nn.Module):
+    """A linear layer whose `weight` is units x features. Training then never has to transpose a wide matrix."""
+
+    def __init__(self, n_hidden: int, n_features: int) -> None:
+        super().__init__()
+        bound = n_hidden**-0.5
+        self.weight = nn.Parameter(torch.empty(n_hidden, n_features).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(n_features))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Return cells x features."""
+        return torch.addmm(self.bias, hidden, self.weight)
+
+
 class CountDecoder(nn.Module):
     """From a hidden layer to a distribution of counts. Each modality's means share out its own library size."""
 
@@ -25,8 +39,8 @@ class CountDecoder(nn.Module):
         super().__init__()
         self.block_sizes = block_sizes
         n_features = sum(block_sizes)
-        self.share_logits = nn.Linear(n_hidden, n_features)
-        self.dropout_logits = nn.Linear(n_hidden, n_features) if likelihood == "zinb" else None
+        self.share_logits = OutputLayer(n_hidden, n_features)
+        self.dropout_logits = OutputLayer(n_hidden, n_features) if likelihood == "zinb" else None
         self.log_theta = None if likelihood == "poisson" else nn.Parameter(torch.zeros(n_features))
 
     def forward(self, hidden: Tensor, library: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -50,7 +64,7 @@ class CountDecoder(nn.Module):
     def _fused(self, counts: SparseRows, hidden: Tensor, library: Tensor) -> tuple[Tensor, Backward]:
         """Compute `log_likelihood` on the CPU outside autograd, with the way back to `hidden` and each parameter."""
         layers = [layer for layer in (self.share_logits, self.dropout_logits) if layer is not None]
-        logits = [matmul(hidden, layer.weight.T) for layer in layers]
+        logits = [matmul(hidden, layer.weight) for layer in layers]
         n_cells = len(hidden)
         lacking = hidden.new_empty(0)
         dropout = (logits[1], layers[1].bias) if len(layers) > 1 else (lacking.view(n_cells, 0), lacking)
@@ -66,11 +80,11 @@ class CountDecoder(nn.Module):
             factor = upstream / n_cells
             *d_biases, d_log_theta = sums.sum(dim=0).mul_(factor)
             d_hidden = hidden.new_zeros(hidden.shape)
-            weighted = hidden * factor
+            weighted = (hidden * factor).T.contiguous()
             gradients = [d_log_theta] if len(theta) else []
             for layer, d_logits, d_bias in zip(layers, logits, d_biases, strict=False):
-                gradients += [matmul(d_logits.T, weighted), d_bias]
-                d_hidden += matmul(d_logits, layer.weight)
+                gradients += [matmul(weighted, d_logits), d_bias]
+                d_hidden += matmul(d_logits, layer.weight.T)
             return [d_hidden.mul_(factor), *gradients]
 
         return totals.sum() / n_cells, back

@@ -4,49 +4,88 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import uint64 as u64
 from scipy import sparse, special
 from torch import Tensor
 
-from unbraid.strastive.kernels._compiled import kernel
+from unbraid.strastive.kernels._compiled import inline, kernel
 
 _LARGE_COUNT = 64
-_NORMAL_QUANTILES = special.ndtri((np.arange(1024) + 0.5) / 1024)
+_NORMAL_QUANTILES = special.ndtri((np.arange(256) + 0.5) / 256)
 
 
 @kernel
-def _gather(source: Any, first: Any, starts: Any, out: Any) -> None:
-    """Copy each row's entries. On a minibatch, scipy's indexing spends longer on its checks."""
-    for i in range(len(first)):
-        row, copy = source[first[i] :], out[starts[i] : starts[i + 1]]
-        for k in range(len(copy)):
-            copy[k] = row[k]
+def _gather(indptr: Any, indices: Any, data: Any, rows: Any) -> Any:
+    """Return the CSR arrays of some rows. On a minibatch, scipy's indexing spends longer on its checks."""
+    starts = np.zeros(len(rows) + 1, np.int64)
+    for i, row in enumerate(rows):
+        starts[i + 1] = starts[i] + indptr[row + 1] - indptr[row]
+    columns = np.empty(starts[-1], np.int32)
+    values = np.empty(starts[-1], data.dtype)
+    for i, row in enumerate(rows):
+        _copy(indices[indptr[row] : indptr[row + 1]], columns[starts[i] :])
+        _copy(data[indptr[row] : indptr[row + 1]], values[starts[i] :])
+    return starts, columns, values
+
+
+@inline
+def _copy(source: Any, out: Any) -> None:
+    for k in range(len(source)):
+        out[k] = source[k]
 
 
 @kernel
-def _thin(starts: Any, columns: Any, values: Any, rates: Any, draws: Any, normal: Any) -> Any:
-    """Draw binomial counts by inverting their distribution, and pack the non-zero ones. Returns the new CSR arrays."""
-    new_starts, new_columns, new_values = np.zeros_like(starts), np.empty_like(columns), np.empty_like(values)
-    none_kept, n = np.ones(_LARGE_COUNT + 1), 0
-    for i in range(len(rates)):
-        rate = rates[i]
-        odds = rate / max(1 - rate, 1e-9)
-        for x in range(_LARGE_COUNT):
-            none_kept[x + 1] = none_kept[x] * (1 - rate)
-        for j in range(starts[i], starts[i + 1]):
-            x = int(values[j])
-            if x == 1 or rate == 1:
-                kept = x * (draws[j] < rate)
-            elif x > _LARGE_COUNT:
-                spread = np.sqrt(x * rate * (1 - rate)) * normal[int(draws[j] * len(normal))]
-                kept = min(max(round(x * rate + spread), 0), x)
-            else:
-                kept, mass = 0, none_kept[x]
-                rest = draws[j] - mass
-                while rest > 0 and kept < x:
-                    mass *= odds * (x - kept) / (kept + 1)
-                    kept, rest = kept + 1, rest - mass
-            new_columns[n], new_values[n] = columns[j], kept
-            n += kept > 0
+def _draws_needed(starts: Any, values: Any, cuts: Any) -> Any:
+    needed = np.zeros(len(cuts), np.int64)
+    for i in np.flatnonzero(cuts < 256):
+        counts = values[starts[i] : starts[i + 1]]
+        for k in range(len(counts)):
+            needed[i] += int(min(counts[k], _LARGE_COUNT))
+    return needed
+
+
+@inline
+def _thin_cell(genes: Any, counts: Any, cut: int, draws: Any, normal: Any, new_genes: Any, new_counts: Any) -> Any:
+    """Keep each read whose byte in `draws` is below the `cut`. Pack the counts that are left, and return their number.
+
+    A count is the difference of two running totals of kept reads, so that no branch depends on a small count.
+    """
+    totals = np.empty(len(draws) + 1, np.int32)
+    totals[0] = total = 0
+    for k in range(len(draws)):
+        total += draws[k] < cut
+        totals[k + 1] = total
+    n = first = u64(0)
+    for k in range(len(counts)):
+        last = first + u64(min(counts[k], _LARGE_COUNT))
+        kept = totals[last] - totals[first]
+        if counts[k] > _LARGE_COUNT:
+            mean = counts[k] * cut / 256
+            kept = int(min(max(mean + np.sqrt(mean * (1 - cut / 256)) * normal[draws[first]] + 0.5, 0), counts[k]))
+        new_genes[n] = genes[k]
+        new_counts[n] = kept
+        n += u64(kept > 0)
+        first = last
+    return np.int64(n)
+
+
+@kernel
+def _thin(starts: Any, columns: Any, values: Any, cuts: Any, needed: Any, draws: Any, normal: Any) -> Any:
+    """Return the CSR arrays of the thinned rows. Each row uses up as many `draws` as it `needed`."""
+    new_starts = np.zeros_like(starts)
+    new_columns = np.empty_like(columns)
+    new_values = np.empty_like(values)
+    n = 0
+    for i in range(len(cuts)):
+        genes = columns[starts[i] : starts[i + 1]]
+        counts = values[starts[i] : starts[i + 1]]
+        if needed[i]:
+            n += _thin_cell(genes, counts, cuts[i], draws[: needed[i]], normal, new_columns[n:], new_values[n:])
+            draws = draws[needed[i] :]
+        else:
+            _copy(genes, new_columns[n:])
+            _copy(counts, new_values[n:])
+            n += len(genes)
         new_starts[i + 1] = n
     return new_starts, new_columns[:n], new_values[:n]
 
@@ -63,12 +102,8 @@ class SparseRows(NamedTuple):
     def of(cls, matrix: sparse.csr_matrix, rows: np.ndarray | None = None) -> "SparseRows":
         """Copy a matrix in canonical form, or some `rows` of it."""
         rows = np.arange(matrix.shape[0]) if rows is None else rows
-        first = matrix.indptr[rows].astype(np.int64)
-        starts = np.concatenate([[0], np.cumsum(matrix.indptr[rows + 1] - first)])
-        columns, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], matrix.dtype)
-        _gather(matrix.indices, first, starts, columns)
-        _gather(matrix.data, first, starts, values)
-        return cls(torch.from_numpy(starts), torch.from_numpy(columns), torch.from_numpy(values), matrix.shape[1])
+        starts, columns, values = map(torch.from_numpy, _gather(matrix.indptr, matrix.indices, matrix.data, rows))
+        return cls(starts, columns, values, matrix.shape[1])
 
     @property
     def n_rows(self) -> int:
@@ -80,11 +115,14 @@ class SparseRows(NamedTuple):
         return torch.repeat_interleave(self.starts.diff(), output_size=len(self.values))
 
     def thinned(self, rates: np.ndarray, rng: np.random.Generator) -> "SparseRows":
-        """Keep each read with its row's rate, as shallower sequencing would. Large counts get a normal draw."""
-        draws = rng.random(len(self.values), np.float32)
-        arrays = _thin(*(tensor.numpy() for tensor in self[:3]), rates, draws, _NORMAL_QUANTILES)
-        starts, columns, values = map(torch.from_numpy, arrays)
-        return SparseRows(starts, columns, values, self.n_columns)
+        """Keep each read with its row's rate, to the nearest 1/256. Large counts get a normal draw."""
+        starts, columns, values = (tensor.numpy() for tensor in self[:3])
+        cuts = np.rint(256 * rates).astype(int)
+        needed = _draws_needed(starts, values, cuts)
+        draws = rng.bit_generator.random_raw(needed.sum() // 8 + 1).view(np.uint8)
+        arrays = _thin(starts, columns, values, cuts, needed, draws, _NORMAL_QUANTILES)
+        kept = [torch.from_numpy(array) for array in arrays]
+        return self._replace(starts=kept[0], columns=kept[1], values=kept[2])
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "SparseRows":
         """Move to a device."""
