@@ -115,7 +115,8 @@ def _share(measured: dict[int, _Measured], found: np.ndarray, baseline: np.ndarr
     """Return each type's shifts, and whether it responds. `found` says so for those that were `measured`.
 
     The others' responses are averaged with the weights 1 / (D + d)², where d is the squared difference of the gene's
-    baselines and D its mean over genes. A measured type is shrunk to the multiple of that average which fits it best.
+    baselines and D its mean over genes. A measured type is shrunk to the combination of that average and of the other
+    types' responses which fits it best.
     """
     tested = np.array(list(measured))
     alone = np.array([list(map(shrink, fit.shift, fit.error)) for fit in measured.values()]) * found[:, None, None]
@@ -128,7 +129,8 @@ def _share(measured: dict[int, _Measured], found: np.ndarray, baseline: np.ndarr
         shifts[k] = (weights[:, None] * alone).sum(axis=0)
         responds[k] = found[tested == k].item() if k in measured else weights.mean(axis=1) @ found > 0.5
         if k in measured:
-            for row, own, error in zip(shifts[k], measured[k].shift, measured[k].error, strict=True):
-                row *= row @ own / max(row @ row, 1e-12)
-                row += shrink(own - row, error)
+            others = np.concatenate([shifts[k][None], alone[tested != k]])
+            for term, (own, error) in enumerate(zip(measured[k].shift, measured[k].error, strict=True)):
+                expected = np.linalg.lstsq(others[:, term].T, own, rcond=None)[0] @ others[:, term]
+                shifts[k, term] = expected + shrink(own - expected, error)
     return shifts, responds
