@@ -123,7 +123,7 @@ def _fit_priors(
         if 1 < len(regime.types) < changes.n_types:
             # A type that changes few of its own genes may be left out of the regime, and share the others' response.
             groups.append(Group(everything))
-        if len(subset) > 1 and subset < regime.types:
+        if subset and subset < regime.types:
             groups.append(Group(subset))
         prior = fit_prior(evidence, groups, steps=_EM_STEPS)
         # Even if no type is shown to respond, the genes that a plain t-test calls have changed.
@@ -137,7 +137,8 @@ def _fit_priors(
     for _ in range(_TREND_STEPS):
         trend = fit_trend(evidence, fit(evidence, first))
         evidence = Evidence(changes, trend)
-    subset = max([frozenset(), named], key=score)
+    may_share = len(named) > 1 and named < first.types
+    subset = max([frozenset(), named], key=score) if may_share else frozenset()
     return [(fit(evidence, regime, subset), weight) for regime, weight in probable.items()], trend
 
 

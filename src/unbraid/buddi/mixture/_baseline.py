@@ -33,7 +33,7 @@ class Baseline:
     amounts
         Samples by states: the RNA of each, on the scale of the sample's reads.
     hidden
-        One row, or none: each sample's log odds of unknown cells, or of something too faint to be reported as cells.
+        Each sample's log odds of unknown cells, or of something too faint to be reported as cells. None without either.
     """
 
     def __init__(self, module: BuDDIModule, codes: Codes, study: Study) -> None:
@@ -53,7 +53,7 @@ class Baseline:
         traces = list(self._find_unknown())
         cells = [trace for trace in traces if trace.are_cells]
         hidden = cells or [trace for trace in traces if not trace.follow(self.proportions[:, :-1])]
-        self.hidden = np.log([trace.odds for trace in hidden[:1]]).reshape(-1, len(self.amounts))
+        self.hidden = np.log(hidden[0].odds) if hidden else None
         self.has_unknown = bool(cells)
         if cells:
             self._add_unknown(cells[0])

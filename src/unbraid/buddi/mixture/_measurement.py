@@ -7,8 +7,8 @@ import numpy as np
 from unbraid.buddi.mixture._baseline import Baseline
 from unbraid.buddi.mixture._chance import due_to_chance
 from unbraid.buddi.mixture._changes import Changes, normalised
-from unbraid.buddi.mixture._constants import DRIFT, TAIL_DF, TWOFOLD
-from unbraid.buddi.mixture._noise import Regression, find_factors
+from unbraid.buddi.mixture._constants import DRIFT, TWOFOLD
+from unbraid.buddi.mixture._noise import Regression, find_factors, student_weights
 
 _LEVEL_CLASSES = 6
 _CLEAR = 4
@@ -63,7 +63,9 @@ class Measurement:
         Training takes part of such cells for the types that they resemble, whose other genes then seem to fall as they
         grow. A profile cannot be negative, but a loading can. The difference is measured, so all of it is adjusted for.
         """
-        log_odds = self.baseline.hidden[: self.regression.df - 1]
+        if self.baseline.hidden is None or self.regression.df < 2:
+            return np.zeros((len(self.regression.precision), 0)), np.zeros(0)
+        log_odds = self.baseline.hidden[None]
         within_groups = self.regression.residuals(log_odds)
         length = np.linalg.norm(within_groups, axis=1)
         return within_groups.T / length, self.regression.change(log_odds) / length
@@ -141,9 +143,7 @@ class Measurement:
         for _ in range(_STEPS):
             total = parts @ np.exp(shift)
             left = self.raw_change[genes] - np.log(total) - loadings @ differences
-            variance = self._sampling_variance(differences)[genes] + excess
-            weights = (TAIL_DF + 1) / (TAIL_DF * variance + left**2)
-            excess = max(excess + np.average((weights * left**2 - 1) * variance, weights=variance**-2), 0)
+            weights, excess = student_weights(left, self._sampling_variance(differences)[genes], excess)
 
             columns = np.column_stack([loadings, parts * np.exp(shift) / total[:, None]])
             gradient = columns.T @ (weights * left)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from unbraid._stats._design import Design
+from unbraid.buddi.mixture._constants import TAIL_DF
 
 _REWEIGHTINGS = 2
 _USEFUL_FACTOR = 2
@@ -125,6 +126,16 @@ class Regression:
     def mean(self, data: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Average `data` (samples by any) with `weights`, times the precision that each sample has in the contrast."""
         return np.average(data, axis=0, weights=weights * (self._to_units @ self.precision))
+
+
+def student_weights(residuals: np.ndarray, variance: np.ndarray, excess: float) -> tuple[np.ndarray, float]:
+    """Take a step in a regression over genes, whose errors are Student's t with their own `variance` plus an `excess`.
+
+    Returns each gene's weight in least squares, and the next estimate of the excess, by Fisher scoring.
+    """
+    total = variance + excess
+    weights = (TAIL_DF + 1) / (TAIL_DF * total + residuals**2)
+    return weights, max(excess + np.average((weights * residuals**2 - 1) * total, weights=total**-2), 0)
 
 
 def find_factors(standardised: np.ndarray, df: int, most: int, fewest: int = 0) -> np.ndarray:

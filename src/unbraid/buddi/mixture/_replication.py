@@ -10,9 +10,9 @@ from scipy import stats
 from unbraid._stats._design import Design
 from unbraid.buddi.data._patient_cells import CellResponse
 from unbraid.buddi.mixture._changes import Changes, normalised
-from unbraid.buddi.mixture._constants import LEVEL, TAIL_DF
+from unbraid.buddi.mixture._constants import LEVEL
 from unbraid.buddi.mixture._measurement import Measurement
-from unbraid.buddi.mixture._noise import Regression
+from unbraid.buddi.mixture._noise import Regression, student_weights
 
 _STEPS = 10
 _RIDGE = 1e-6
@@ -145,9 +145,7 @@ def _regress(regression: Regression, residuals: np.ndarray, parts: np.ndarray, c
     left = change
     excess = np.median(change**2)
     for _ in range(_STEPS):
-        variance = changes.variance + excess
-        weights = (TAIL_DF + 1) / (TAIL_DF * variance + left**2)
-        excess = max(excess + np.average((weights * left**2 - 1) * variance, weights=variance**-2), 0)
+        weights, excess = student_weights(left, changes.variance, excess)
         weighted = columns.T * weights
         covariance = np.linalg.inv(weighted @ columns + _RIDGE * np.eye(len(weighted)))
         solver = covariance @ weighted

@@ -58,7 +58,7 @@ class UnknownCells(NamedTuple):
         odds = np.outer(resemblance, self.odds)
         expected = np.mean(odds / (1 + odds), axis=1)
         prior_variance = expected * (1 - expected) / 3
-        left = residuals - residuals @ np.linalg.pinv(self.design).T @ self.design.T
+        left = _apart_from(self.design, residuals)
         error = (left**2).sum(axis=1) / max(len(self.odds) - self.design.shape[1], 1) * (self.solver @ self.solver)
         fraction = expected + (residuals @ self.solver - expected) * prior_variance / (prior_variance + error)
         fraction = fraction.clip((1 - _LARGEST_FRACTION) * expected, _LARGEST_FRACTION)
@@ -82,7 +82,7 @@ def find_unknown(
     spread = max(stats.median_abs_deviation(excess, scale="normal"), MISMATCH)
     is_outlier = excess - np.median(excess) > _OUTLIER * spread
     candidates = np.flatnonzero(is_outlier & genes["faint"] & ~is_marker)
-    within = centred - centred @ np.linalg.pinv(design).T @ design.T
+    within = _apart_from(design, centred[candidates])
 
     for number, own in enumerate(islice(_gene_sets(within, candidates), _MOST_SETS), 1):
         amount = np.exp(np.median(centred[own], axis=0))
@@ -97,11 +97,16 @@ def find_unknown(
             yield UnknownCells(added / known, np.linalg.pinv(terms)[0], terms, genes["share"].iloc[own].sum() / size)
 
 
+def _apart_from(design: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return rows - rows @ np.linalg.pinv(design).T @ design.T
+
+
 def _gene_sets(residuals: np.ndarray, candidates: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the numbers of `candidates` whose residuals vary together, the most variable set first."""
+    """Yield the numbers of `candidates` whose rows of `residuals` vary together, the most variable set first."""
     while len(candidates) >= _FEWEST_OWN_GENES:
-        loadings = np.linalg.svd(residuals[candidates], full_matrices=False)[0][:, 0]
+        loadings = np.linalg.svd(residuals, full_matrices=False)[0][:, 0]
         together = loadings / loadings[np.abs(loadings).argmax()] > 1 / 2
         if together.sum() >= _FEWEST_OWN_GENES:
             yield candidates[together]
         candidates = candidates[~together]
+        residuals = residuals[~together]
