@@ -99,6 +99,14 @@ def test_the_studys_covariates_are_adjusted_for():
     assert not found(ub.tl.outcomes(adata, "frailty"))
 
 
+def test_only_columns_that_were_used_are_said_to_be_adjusted_for():
+    adata, _, rng = annotated(categorical_covariate_keys=["site", "kit"])
+    adata.obs = adata.obs.assign(site=["a", "b", "c"] * 40, kit="one", crp=rng.normal(size=120))
+    assert ub.tl.outcomes(adata, "crp").attrs["adjusted_for"] == ["condition", "site"]
+    adata.obs["crp"] = adata.obs["crp"].where(adata.obs["condition"] == "ill")
+    assert ub.tl.outcomes(adata, "crp").attrs["adjusted_for"] == ["site"]
+
+
 def test_a_subject_counts_once_by_their_treated_samples():
     adata, strength, rng = annotated(subject_key="subject")
     adata.obs["subject"] = np.arange(120) // 2

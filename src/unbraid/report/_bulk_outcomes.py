@@ -7,7 +7,6 @@ from anndata import AnnData
 
 from unbraid import pl
 from unbraid.report._page import Q, as_image
-from unbraid.tl._bulk import stored
 from unbraid.tl._outcomes import predictors
 
 _MOST_CURVES = 4
@@ -17,11 +16,8 @@ def describe_outcomes(bulk: AnnData, table: pd.DataFrame | None) -> dict[str, An
     """Gather the findings of `tl.outcomes`, a forest plot, and for survival the curves of the surest findings."""
     if table is None or table.empty:
         return None
-    facts = {"outcome_key": table["outcome"].iloc[0], "event_key": None, "measure": "effect", "notes": []} | table.attrs
-    design = stored(bulk).get("design", {})
-    keys = [design.get("condition_key"), *design.get("categorical_covariate_keys", ())]
-    keys += list(design.get("continuous_covariate_keys", ()))
-    facts["adjusted"] = [key for key in keys if key in bulk.obs and key != facts["outcome_key"]]
+    blank = {"event_key": None, "measure": "effect", "adjusted_for": [], "notes": []}
+    facts = {"outcome_key": table["outcome"].iloc[0]} | blank | table.attrs
     found = table[table["q"] < Q].sort_values("q")
     curves = {}
     if facts["event_key"] is not None:

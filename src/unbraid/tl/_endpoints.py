@@ -39,6 +39,8 @@ class Endpoint:
     """The subject of each sample that stands for one."""
     covariates: np.ndarray
     """Centred columns that span the study's covariates, and the labels that the scores were fitted to."""
+    adjusted_for: list[str]
+    """The columns of the sheet behind them."""
     is_condition: bool
     """The outcome follows from those labels, so they are not among the covariates, and scores cannot be tested."""
 
@@ -98,17 +100,19 @@ def _endpoint(
         labels = labels.iloc[:, :0]
     elif labels.shape[1] and labels.isin([0, 1]).all(axis=None):
         # Where nobody, or everybody, has the outcome, as among healthy controls, there is nothing to learn.
-        groups = [labels[key] for key in labels]
+        groups = [column for _, column in labels.items()]
         varies = values.groupby(groups).transform("nunique") > 1
         kept = kept[varies if events is None else events.groupby(groups).transform("any")]
     values = values[kept]
     events = None if events is None else events[kept]
-    terms = _span(pd.concat([labels, covariates], axis=1).loc[kept])
+    columns = pd.concat([labels, covariates], axis=1).loc[kept]
+    terms = _span(columns)
+    adjusted_for = list(columns.columns[columns.nunique() > 1].unique())
     rarest = (
         events.sum() if events is not None else min(values.sum(), (1 - values).sum()) if kind == "class" else np.inf
     )
     _require_enough(min(rarest, len(kept) - 2 - terms.shape[1]) >= _FEWEST, name)
-    return Endpoint(name, kind, values, events, subjects[subjects.isin(kept)], terms, is_condition)
+    return Endpoint(name, kind, values, events, subjects[subjects.isin(kept)], terms, adjusted_for, is_condition)
 
 
 def _require_enough(enough: bool, name: str) -> None:
@@ -186,7 +190,10 @@ def _choose_samples(sheet: pd.DataFrame, design: Mapping[str, Any], outcome: pd.
 
 
 def _fitted_labels(sheet: pd.DataFrame, design: Mapping[str, Any]) -> pd.DataFrame:
-    """Encode the labels that the responses were fitted to: a column for each group, or a long trend's value."""
+    """Encode the labels that the responses were fitted to: a column for each group, or a long trend's value.
+
+    Here and in `_covariates`, every column is named for the sheet's column that it encodes.
+    """
     keys = [design[role] for role in ("condition_key", "interaction_key") if design.get(role) in sheet]
     labels = pd.DataFrame({key: as_labels(sheet[key]).fillna("") for key in keys}, sheet.index)
     if not keys:
@@ -194,20 +201,23 @@ def _fitted_labels(sheet: pd.DataFrame, design: Mapping[str, Any]) -> pd.DataFra
     if design["trend"] and labels.iloc[:, 0].nunique() > len(sheet) / _FEWEST:
         numbers = pd.to_numeric(labels.iloc[:, 0], errors="coerce")
         groups = pd.get_dummies(labels.iloc[:, -1] if len(keys) > 1 else pd.Series("", sheet.index), dtype=float)
-        return pd.concat([groups, groups.mul(numbers.fillna(numbers.mean()), axis=0)], axis=1, ignore_index=True)
-    return pd.get_dummies(labels.groupby(keys).ngroup(), dtype=float)
+        columns = pd.concat([groups, groups.mul(numbers.fillna(numbers.mean()), axis=0)], axis=1)
+    else:
+        columns = pd.get_dummies(labels.groupby(keys).ngroup(), dtype=float)
+    return columns.set_axis([" × ".join(keys)] * columns.shape[1], axis=1)
 
 
 def _covariates(sheet: pd.DataFrame, design: Mapping[str, Any], outcome_keys: list[str | None]) -> pd.DataFrame:
-    parts = [np.zeros((len(sheet), 0))]
+    parts = [sheet[[]]]
     for kind in ("categorical", "continuous"):
         for key in design.get(f"{kind}_covariate_keys", []):
             if key in sheet and key not in outcome_keys and _known(sheet[key]).nunique() > 1:
                 labels = _known(sheet[key])
                 numbers = pd.to_numeric(labels, errors="coerce").astype(float)
                 column = numbers.fillna(numbers.mean()) if kind == "continuous" else labels.fillna("").str.casefold()
-                parts.append(covariate_columns(column))
-    return pd.DataFrame(np.hstack(parts), sheet.index)
+                values = covariate_columns(column)
+                parts.append(pd.DataFrame(values, sheet.index, [key] * values.shape[1]))
+    return pd.concat(parts, axis=1)
 
 
 def _span(terms: pd.DataFrame) -> np.ndarray:

@@ -44,7 +44,8 @@ def outcomes(adata: AnnData, outcome_key: str, *, event_key: str | None = None) 
     -------
     `outcome`, `kind` (`proportion` or `response`), `cell_type`, the `effect` of one standard deviation, its 90%
     interval from `lower` to `upper`, and the Benjamini–Hochberg `q` over all rows. The effect is a change in the
-    number, or the natural log of an odds or hazard ratio. `attrs` holds that `measure`, `n_subjects` and any `notes`.
+    number, or the natural log of an odds or hazard ratio. `attrs` holds that `measure`, `n_subjects`, the
+    columns that were `adjusted_for`, and any `notes`.
 
     Examples
     --------
@@ -82,6 +83,7 @@ def outcomes(adata: AnnData, outcome_key: str, *, event_key: str | None = None) 
         "event_key": event_key,
         "measure": _MEASURES[endpoints[0].kind],
         "n_subjects": max(len(endpoint.values) for endpoint in endpoints),
+        "adjusted_for": list(dict.fromkeys(key for endpoint in endpoints for key in endpoint.adjusted_for)),
         "notes": notes,
     }
     return table
