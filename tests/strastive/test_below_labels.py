@@ -48,6 +48,42 @@ def test_ambient_rna_stays_out_of_verdicts_and_predictions(leaky, build):
     assert abs(held_out["case"] - held_out["control"]) < 0.1
 
 
+def test_ambient_rna_at_one_time_is_no_interaction(leaky, build):
+    cells, marker = leaky
+    donors = cells.obs["donor"].cat.codes // 2
+    cells = cells[:, cells.var_names != marker].copy()
+    # Each case and a control become one donor's two visits. Half of these donors get clean cells at both.
+    cells.obs = cells.obs.assign(time=cells.obs["y"].map({"control": "t0", "case": "t1"}), donor=donors.astype(str))
+    cells = cells[(donors % 2 == 1) | (cells.obs["time"] == "t0")].copy()
+    is_control = donors[cells.obs_names] % 2 == 0
+    cells.obs["time"] = cells.obs["time"].mask(is_control & (np.arange(cells.n_obs) % 2 == 0), "t1")
+    cells.obs = cells.obs[["donor", "cell_type", "time"]].assign(y=np.where(is_control, "control", "case"))
+    table = build(cells, "y").differential_expression(interaction="time")
+    assert len(calls(table, "ambient")) >= 3
+    assert not calls(table)
+
+
+def test_shallower_sequencing_shifts_no_state(simulate, build):
+    cells = simulate(effect=0, composition_shift=0, cells_per_donor=200)
+    is_case = (cells.obs["donor"].cat.codes % 2 == 1).to_numpy()
+    cells.obs["y"] = np.where(is_case, "case", "control")
+    kept = np.random.default_rng(0).binomial(cells.X.toarray().astype(int), np.where(is_case, 0.25, 1)[:, None])
+    cells.X = sparse.csr_matrix(kept)
+    q = build(cells, "y").find_states().cells["abundance_q"]
+    assert (q >= 0.05).all()
+
+
+def test_states_are_tested_in_patients_who_were_sampled_twice(plain, plant, build):
+    is_case = (plain.obs["y"] == "case").to_numpy()
+    is_t = (plain.obs["cell_type"] == "T").to_numpy()
+    active = is_t & (np.random.default_rng(0).random(plain.n_obs) < np.where(is_case, 0.75, 0.25))
+    plant(plain, active, range(110, 120), 6)
+    plain.obs["y"] = np.where(is_case, np.where(np.arange(plain.n_obs) % 2, "before", "after"), "healthy")
+    states = build(plain, "y").find_states()
+    assert states.contrast == "the other classes vs healthy"
+    assert roc_auc_score(active[is_t], states.cells["abundance_log2fc"][is_t]) > 0.95
+
+
 def test_more_of_a_state_is_told_from_changed_expression(plain, plant, build):
     is_case = (plain.obs["y"] == "case").to_numpy()
     is_t = (plain.obs["cell_type"] == "T").to_numpy()
@@ -63,6 +99,11 @@ def test_more_of_a_state_is_told_from_changed_expression(plain, plant, build):
     table = model.differential_expression()
     assert len(calls(table, "states") & {("T", gene) for gene in PLANTED}) >= 8
     assert len(calls(table) & {("B", f"gene_{i:04d}") for i in range(100, 110)}) >= 8
+
+
+def test_a_single_type_has_no_proportion_to_test(plain, build):
+    model = build(plain[plain.obs["cell_type"] == "T"].copy(), "y", (), cell_type_key="cell_type")
+    assert model.differential_abundance()[["log2fc", "lower", "upper", "q"]].isna().all(axis=None)
 
 
 def test_genes_outside_the_model_are_tested(disease, build):
@@ -135,6 +176,16 @@ def test_subtypes_of_patients_come_with_their_genes_and_programme(plain, plant, 
     assert first["gene"].isin(plain.var_names[100:]).all()
     assert first["cell_type"].nunique() > 1
     assert subtypes.distances.loc["donor_0_01", "donor_0_05"] < subtypes.distances.loc["donor_0_01", "donor_0_13"]
+
+
+def test_a_genotype_of_one_gene_makes_no_subtypes_and_hides_none(simulate, plant, build):
+    cells = simulate(effect=0, composition_shift=0, n_donors=40)
+    donor = cells.obs["donor"].cat.codes
+    plant(cells, donor % 2 == 0, [119], 12)
+    assert set(build(cells, batch_key="batch").find_subtypes().donors["subtype"]) == {1}
+    plant(cells, donor < 20, range(100, 110), 3)
+    subtypes = build(cells, batch_key="batch").find_subtypes().donors["subtype"]
+    assert adjusted_rand_score(np.arange(40) < 20, subtypes) == 1
 
 
 def test_patients_along_an_axis_get_scores_and_no_subtypes(plain, build):

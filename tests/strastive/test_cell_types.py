@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scvi.criticism import PosteriorPredictiveCheck
+from sklearn.metrics import roc_auc_score
 
 import unbraid as ub
 from unbraid import InputError
@@ -19,6 +20,31 @@ def test_only_the_type_that_responds_has_a_signal(diseased):
     assert types.loc["monocyte", "score"] == 1
     assert evaluation.targets["condition"]["signal"]
     assert "Cell types with a signal: 'monocyte'" in str(evaluation)
+
+
+def test_genes_that_rise_in_one_type_and_fall_in_another_are_read_in_both(simulate, plant, build):
+    cells = simulate(effect=0, composition_shift=0, cells_per_donor=80)
+    is_case = cells.obs["donor"].cat.codes % 2 == 1
+    cells.obs["y"] = np.where(is_case, "case", "control")
+    plant(cells, is_case & (cells.obs["cell_type"] == "T"), range(110, 120), 3)
+    plant(cells, is_case & (cells.obs["cell_type"] == "monocyte"), range(110, 120), 1 / 3)
+    model = build(cells, "y")
+    model.train(40, **QUIET)
+    held_out = model.predict().join(cells.obs).iloc[model.test_indices]
+    for name, least in (("T", 0.95), ("monocyte", 0.7)):
+        own = held_out[held_out["cell_type"] == name]
+        assert roc_auc_score(own["y"] == "case", own["probability_y_case"]) > least
+
+
+def test_at_moves_a_type_with_few_cells_if_it_follows_the_others(simulate, plant, build):
+    cells = simulate(effect=0, composition_shift=0, n_donors=8, cells_per_donor=240)
+    treated = np.arange(cells.n_obs) % 2 == 1
+    cells.obs["arm"] = np.where(treated, "drug", "vehicle")
+    plant(cells, treated & (cells.obs["cell_type"] != "B"), range(95, 120), 2)
+    rank = cells.obs.groupby(["donor", "arm", "cell_type"], observed=True).cumcount()
+    model = build(cells[(cells.obs["cell_type"] != "NK") | (rank < 3)].copy(), "arm")
+    model.train(1, **QUIET)
+    assert set(model.responses.query("moved")["cell_type"]) == {"NK", "T", "monocyte"}
 
 
 def test_at_moves_only_the_type_that_responds(diseased):

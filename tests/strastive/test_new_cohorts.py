@@ -139,6 +139,7 @@ def test_a_cohort_is_calibrated_to_its_controls_and_judged_on_its_labels(disease
     ]
     assert errors[0] < 0.07 < 0.15 < errors[1]
     assert donors["in_distribution"].all()
+    assert (donors["predicted_condition"][controls] == "Healthy").mean() > 0.6
     asthma = donors["probability_condition_Asthma"]
     assert asthma[controls].max() < asthma[~controls].min()
     result = query.evaluate().targets["condition"]

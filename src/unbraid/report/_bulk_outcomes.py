@@ -16,7 +16,7 @@ def describe_outcomes(bulk: AnnData, table: pd.DataFrame | None) -> dict[str, An
     """Gather the findings of `tl.outcomes`, a forest plot, and for survival the curves of the surest findings."""
     if table is None or table.empty:
         return None
-    blank = {"event_key": None, "measure": "effect", "adjusted_for": [], "notes": []}
+    blank: dict[str, Any] = {"event_key": None, "measure": "effect", "adjusted_for": [], "notes": []}
     facts = {"outcome_key": table["outcome"].iloc[0]} | blank | table.attrs
     found = table[table["q"] < Q].sort_values("q")
     curves = {}

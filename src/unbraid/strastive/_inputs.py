@@ -131,7 +131,7 @@ class GeneLayer(nn.Module):
     """
 
     reliability: Tensor
-    ignored: Tensor
+    ignored: Tensor | None
 
     def __init__(self, n_features: int, n_hidden: int, dropout_rate: float) -> None:
         super().__init__()
@@ -139,19 +139,18 @@ class GeneLayer(nn.Module):
         bound = n_features**-0.5
         self.weight = nn.Parameter(torch.empty(n_features, n_hidden).uniform_(-bound, bound))
         self.register_buffer("reliability", torch.ones(n_features))
-        self.register_buffer("ignored", torch.zeros(0, n_features), persistent=False)
+        self.register_buffer("ignored", None, persistent=False)
 
     @torch.no_grad()
-    def ignore(self, directions: Tensor) -> None:
-        """From now on, let `project` make the output the same wherever the input lies along these rows."""
-        self.ignored = torch.linalg.qr((directions.to(self.weight) * self.reliability).T.cpu()).Q.T.to(self.weight)
-        self.ignored = self.ignored.contiguous()
+    def ignore(self, direction: Tensor) -> None:
+        """From now on, let `project` make the output the same wherever the input lies along a direction."""
+        self.ignored = nn.functional.normalize(direction.to(self.weight) * self.reliability, dim=0)
 
     @torch.no_grad()
     def project(self) -> None:
-        """Take the ignored directions out of the weights. Training does so every few steps."""
-        if len(self.ignored) and self.weight.requires_grad:
-            self.weight.addmm_(self.ignored.T, self.ignored @ self.weight, alpha=-1)
+        """Take the ignored direction out of the weights. Training does so every few steps."""
+        if self.ignored is not None and self.weight.requires_grad:
+            self.weight.addr_(self.ignored, self.ignored @ self.weight, alpha=-1)
 
     def forward(self, inputs: Inputs | Tensor) -> Tensor:
         """Multiply normalised expression by the weights. A plain matrix is never masked."""

@@ -40,7 +40,7 @@ from unbraid.strastive.evaluation._confounding import advice, find_confounders
 from unbraid.strastive.evaluation._counterfactuals import check_response
 from unbraid.strastive.evaluation._distribution import find_reference
 from unbraid.strastive.evaluation._evaluation import Evaluation, Evaluator
-from unbraid.strastive.genes._reliability import ambient_directions, gene_reliability
+from unbraid.strastive.genes._reliability import ambient_direction, gene_reliability
 from unbraid.strastive.genes._response_fit import fit_response
 from unbraid.strastive.genes._sums import CleanCounts
 from unbraid.strastive.kernels._likelihoods import Likelihood
@@ -370,9 +370,10 @@ class StrastiveVI(Predictions, Decoding, DonorTests):
         train = Examples.of(study, self.train_indices_, plain=plain)
         if study.labelled("target") and not plain:
             counts = CleanCounts.of(study, self.train_indices_)
-            directions = ambient_directions(Inference(self.module, study.cells), counts, self.train_indices_)
-            self.module.target_genes.ignore(torch.from_numpy(directions))
-            train.own_share = counts.own_share if len(directions) else None
+            if counts.ambient.soup.any():
+                direction = ambient_direction(Inference(self.module, study.cells), counts, self.train_indices_)
+                self.module.target_genes.ignore(torch.from_numpy(direction))
+                train.own_share = counts.own_share
         rows = self.validation_indices_
         self._run(train, Examples.of(study, rows, plain=plain) if len(rows) >= MIN_BATCH_SIZE else None, **options)
 

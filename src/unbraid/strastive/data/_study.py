@@ -1,6 +1,7 @@
 """The training data with its roles: who gave each cell, and what is known about it."""
 
 import re
+from collections.abc import Sequence
 from copy import copy
 from typing import Self
 
@@ -96,11 +97,11 @@ class Study:
         """Cells x columns: the batch and the covariates that are adjusted for. A blank sits at the average."""
         return np.hstack([filled(self.design(covariate), covariate) for covariate in self.labelled("nuisance")])
 
-    def samples(self) -> np.ndarray:
-        """Give each sample a number: a donor's cells of one named sample, batch and value of each target."""
+    def samples(self, compared: Sequence[Covariate] = ()) -> np.ndarray:
+        """Give each sample a number: a donor's cells of one named sample, batch, and value of each tested column."""
         columns = [self.donor, self.column(self.labelled("nuisance")[0])]
         columns += [self.cells.labels(self.roles.sample_key)] if self.roles.sample_key else []
-        for values in map(self.column, self.labelled("target")):
+        for values in map(self.column, [*self.labelled("target"), *compared]):
             if values.dtype.kind == "O" or not varies_by_cell(self.donor, values):
                 columns.append(values)
         return group_codes(*columns)

@@ -26,7 +26,7 @@ def abundance_effects(cell_type: np.ndarray, comparison: Comparison) -> pd.DataF
     for contrast in comparison.contrasts:
         table = pd.DataFrame({"contrast": contrast.name, "cell_type": counts.columns})
         table["proportion"] = proportions.mean(axis=0)
-        if chosen := contrast.replicates(n_cells):
+        if len(counts.columns) > 1 and (chosen := contrast.replicates(n_cells)):
             table = table.join(compare_proportions(log_odds[chosen.rows], chosen.with_intercepts, term=0))
         tables.append(table.reindex(columns=COLUMNS))
     return pd.concat(tables, ignore_index=True)

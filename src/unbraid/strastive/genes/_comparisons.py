@@ -11,7 +11,7 @@ from unbraid._runtime._checks import InputError, require_column
 from unbraid._stats._design import basis, centred
 from unbraid.strastive._options import require_choice
 from unbraid.strastive.data._covariates import Covariate, describe, is_quantity
-from unbraid.strastive.data._study import Study
+from unbraid.strastive.data._study import Study, group_codes
 from unbraid.strastive.data._units import find_units, unit_labels, unit_means
 
 MIN_CELLS = 3
@@ -101,10 +101,19 @@ class Contrast:
 
 @dataclass
 class Comparison:
-    """The contrasts of one column, and each cell's unit: -1 for cells that take no part."""
+    """The contrasts of one column.
+
+    Attributes
+    ----------
+    units
+        Each cell's unit, or -1 if it takes no part.
+    samples
+        Each cell's sample, as far as the compared columns and the choice of cells tell a donor's samples apart.
+    """
 
     target: str
     units: np.ndarray
+    samples: np.ndarray
     contrasts: list[Contrast]
 
     @classmethod
@@ -117,7 +126,7 @@ class Comparison:
             Contrast(name, exposure, adjusters, donors, target.kind == "continuous")
             for name, exposure in _exposures(study, target, units).items()
         ]
-        return cls(target.name, units, contrasts)
+        return cls(target.name, units, _samples(study, [target], chosen), contrasts)
 
     @classmethod
     def of_interaction(cls, study: Study, target: Covariate, modifier: Covariate, chosen: np.ndarray) -> Self:
@@ -132,7 +141,26 @@ class Comparison:
             for other, second in _exposures(study, modifier, units).items()
             for label in [f"{modifier.name} {other}" if modifier.levels else other]
         ]
-        return cls(target.name, units, contrasts)
+        return cls(target.name, units, _samples(study, [target, modifier], chosen), contrasts)
+
+    def pooled(self, study: Study) -> Self:
+        """Compare all the classes together with the control. A donor's cells of several classes become one unit."""
+        first, *others = self.contrasts
+        if not others:
+            return self
+        control = first.name.rpartition(" vs ")[2]
+        target = Covariate(self.target, "target", "categorical", [control, "the other classes"])
+        sides = np.fmax.reduce([contrast.tested[:, 0] for contrast in self.contrasts])
+        values = pd.Series(sides[self.units], study.donor.index).where(self.units >= 0)
+        pooled = self.of(study.with_values(target, values.map(dict(enumerate(target.levels)))), target)
+        return replace(pooled, samples=self.samples)
+
+
+def _samples(study: Study, compared: list[Covariate], chosen: np.ndarray | None) -> np.ndarray:
+    """Types of which no cell is chosen stay with the chosen cells, since their RNA leaks into those."""
+    if chosen is None:
+        return study.samples(compared)
+    return group_codes(study.samples(compared), ~chosen & study.cell_type.isin(study.cell_type[chosen].unique()))
 
 
 def _exposures(study: Study, covariate: Covariate, units: np.ndarray) -> dict[str, np.ndarray]:

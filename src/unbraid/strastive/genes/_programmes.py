@@ -10,6 +10,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from unbraid._stats._design import residuals
 from unbraid.pp._identifiers import gene_symbols
+from unbraid.strastive.genes._responses import log_profile
 from unbraid.strastive.genes._sums import CleanCounts, expected_counts
 
 _MAX_PROGRAMMES = 5
@@ -30,7 +31,7 @@ class Profiles:
     within
         For each pair of a type and a gene in `columns`: the log ratio to the type's mean, shrunk where counts are few.
     whole
-        The logs of each donor's summed counts, in which the mix of cell types counts too.
+        For each of the `genes`: the donor's summed counts, in which the mix of cell types counts too.
     adjusters
         What is taken out of both.
     """
@@ -39,6 +40,7 @@ class Profiles:
     whole: np.ndarray
     adjusters: np.ndarray
     columns: pd.DataFrame
+    genes: pd.Index
 
     @classmethod
     def of(cls, counts: CleanCounts, donors: np.ndarray, adjusters: np.ndarray) -> Self:
@@ -51,16 +53,24 @@ class Profiles:
         varying = np.sort(varying[np.argsort(-within[:, varying].var(axis=0), kind="stable")[:_MAX_COLUMNS]])
         types, positions = np.divmod(varying, len(used))
         columns = pd.DataFrame({"cell_type": counts.type_names[types], "gene": genes.index[used[positions]]})
-        totals = sums.sum(axis=0, dtype=float)
-        whole = np.log1p(1e4 * totals / totals.sum(axis=1, keepdims=True).clip(min=1))
-        return cls(within[:, varying], whole, adjusters, columns)
+        return cls(within[:, varying], sums.sum(axis=0, dtype=float), adjusters, columns, genes.index[used])
 
     def take(self, rows: np.ndarray) -> Self:
         """Keep some donors."""
         return replace(self, within=self.within[rows], whole=self.whole[rows], adjusters=self.adjusters[rows])
 
+    def without_leading_genes(self, upper: np.ndarray, n_genes: int) -> Self:
+        """Leave out the genes in which the donors flagged as `upper` differ most from the others, over all types."""
+        within = self.adjusted(self.within)
+        difference = within[upper].mean(axis=0) - within[~upper].mean(axis=0)
+        leading = pd.Series(np.square(difference)).groupby(self.columns["gene"].to_numpy()).sum().nlargest(n_genes)
+        columns = ~self.columns["gene"].isin(leading.index).to_numpy()
+        genes = ~self.genes.isin(leading.index)
+        changes = {"within": self.within[:, columns], "whole": self.whole[:, genes], "genes": self.genes[genes]}
+        return replace(self, columns=self.columns[columns], **changes)
+
     def adjusted(self, table: np.ndarray) -> np.ndarray:
-        """Take the mean and the adjusters out of `within` or `whole`."""
+        """Take the mean and the adjusters out of a table with a row for each donor."""
         return residuals(table, self.adjusters, np.zeros(len(table)))
 
     def programmes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -78,7 +88,7 @@ class Profiles:
 
     def components(self) -> np.ndarray:
         """Return donors' scores on the first plain principal components of their sums, with unit variance."""
-        return _components(self.adjusted(self.whole), _N_COMPONENTS)[0]
+        return _components(self.adjusted(log_profile(self.whole)), _N_COMPONENTS)[0]
 
 
 def _log_ratios(observed: np.ndarray) -> np.ndarray:

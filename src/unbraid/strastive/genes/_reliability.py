@@ -9,7 +9,6 @@ from unbraid.strastive.data._units import unit_means
 from unbraid.strastive.genes._sums import CleanCounts
 
 _CELLS_PER_TYPE = 200
-_WEAKEST_DIRECTION = 0.1
 _STEEPNESS = 3
 """The genes of a batch add up, so each must count for far less than its fraction that is free of the batch."""
 
@@ -59,8 +58,11 @@ def gene_reliability(inference: Inference, study: Study, rows: np.ndarray) -> np
     return (np.minimum(rest / np.median(rest), 1) ** _STEEPNESS).astype(np.float32)
 
 
-def ambient_directions(inference: Inference, counts: CleanCounts, rows: np.ndarray) -> np.ndarray:
-    """Return the main directions, as rows, in which more ambient RNA moves the mean input of each cell type.
+def ambient_direction(inference: Inference, counts: CleanCounts, rows: np.ndarray) -> np.ndarray:
+    """Return the direction in which more ambient RNA moves the encoders' input, on average over the cell types.
+
+    The types' own directions differ as the types do. An encoder that was blind to them all could not tell the types
+    apart, and would miss a gene that rises in one and falls in another.
 
     With x a count and f the cell's scaling, a read of the soup adds log(1 + (x + 1) f) - log(1 + x f) to one gene,
     and every gene is diluted by it.
@@ -68,8 +70,6 @@ def ambient_directions(inference: Inference, counts: CleanCounts, rows: np.ndarr
     normaliser = inference.module.normaliser
     n_genes = counts.cells.n_genes
     soup = counts.ambient.soup
-    if not soup.any():
-        return np.zeros((0, len(counts.cells.features)), np.float32)
     rows = capped(rows, counts.types, _CELLS_PER_TYPE, np.random.default_rng(0))
     moves = []
     for code in np.unique(counts.types[rows]):
@@ -78,6 +78,4 @@ def ambient_directions(inference: Inference, counts: CleanCounts, rows: np.ndarr
         factor = float(normaliser.depth[0]) / depth
         gained = depth * soup * np.log1p(factor / (1 + x * factor))
         moves.append((gained - x * factor / (1 + x * factor)).mean(axis=0))
-    scaled = np.pad(moves, [(0, 0), (0, len(normaliser.scale) - n_genes)]) / normaliser.scale.cpu().numpy()
-    _, lengths, directions = np.linalg.svd(scaled, full_matrices=False)
-    return directions[lengths > _WEAKEST_DIRECTION * lengths[0]].astype(np.float32)
+    return np.pad(np.mean(moves, axis=0), (0, len(normaliser.scale) - n_genes)) / normaliser.scale.cpu().numpy()

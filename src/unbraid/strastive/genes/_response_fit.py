@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
+from statsmodels.regression.linear_model import OLS
 
 from unbraid._stats._moderation import shrink
 from unbraid._stats._permutation import ALPHA
 from unbraid.strastive.data._covariates import Covariate
 from unbraid.strastive.data._study import ALL, Study
 from unbraid.strastive.data._units import unit_means
-from unbraid.strastive.genes._comparisons import Comparison, Contrast
+from unbraid.strastive.genes._comparisons import Comparison, Contrast, Replicates
 from unbraid.strastive.genes._count_test import pooled_change
 from unbraid.strastive.genes._gene_tests import TypeSums
 from unbraid.strastive.genes._responses import Response, log_profile
@@ -22,19 +24,31 @@ _MIN_GENES = 3
 
 @dataclass
 class _Measured:
-    """One type's response to one contrast, as terms x features: the shift, its standard error, and p-values."""
+    """One type's response to one contrast, as terms x features: the shift, its standard error, and p-values.
+
+    `profiles` has the log(1 + counts per 10,000) of each of the `chosen` units.
+    """
 
     shift: np.ndarray
     error: np.ndarray
     p: np.ndarray
+    profiles: np.ndarray
+    chosen: Replicates
+
+    def follows(self, shift: np.ndarray) -> float:
+        """Return the one-sided p-value of the units moving along other types' `shift`, with donors as replicates."""
+        if not shift.any():
+            return 1.0
+        fit = OLS(self.profiles @ shift, self.chosen.with_intercepts).fit()
+        return float(stats.t.sf(fit.tvalues[0], fit.df_resid))
 
 
 def fit_response(study: Study, counts: CleanCounts, target: Covariate, train: np.ndarray) -> Response:
     """Regress each type's genes on a target in the `train` cells, and let the types learn from each other.
 
     A type responds if its k-th smallest p-value is below k / m of 5%, where m is the number of tests in all types and
-    k is 3 (Rüger, 1978). A type that cannot be tested, such as one that was never seen treated, takes after the
-    types that resemble it.
+    k is 3 (Rüger, 1978). A type with too few cells for that responds if its donors move as those types do, by one test.
+    A type that cannot be tested, such as one that was never seen treated, takes after the types that resemble it.
     """
     comparison = Comparison.of(study, target, train)
     versions = counts.sums_with_raw(comparison.units)
@@ -58,6 +72,8 @@ def fit_response(study: Study, counts: CleanCounts, target: Covariate, train: np
         called = {k: (fit.p <= limit).sum(axis=1) for k, fit in measured.items()}
         found = np.array([called[k].sum() >= _MIN_GENES for k in measured])
         bends |= any(number[1:].sum() >= _MIN_GENES for number in called.values())
+        borrowed = _borrowed(_alone(measured, found), np.array(list(measured)), baseline)[0]
+        found |= [fit.follows(borrowed[k, 0]) < ALPHA / len(measured) for k, fit in measured.items()]
         shifts[:, columns], responding = _share(measured, found, baseline)
         responds |= responding
 
@@ -89,10 +105,11 @@ def _measure(
     chosen = contrast.replicates(n_cells)
     if chosen is None and n_terms > 1:  # Too few donors for a bend.
         straight = _measure(versions, position, n_cells, replace(contrast, tested=contrast.tested[:, :1]), modalities)
-        return straight and _Measured(
-            np.vstack([straight.shift, 0 * straight.shift]),
-            np.vstack([straight.error, straight.error]),
-            np.vstack([straight.p, 1 + 0 * straight.p]),
+        return straight and replace(
+            straight,
+            shift=np.vstack([straight.shift, 0 * straight.shift]),
+            error=np.vstack([straight.error, straight.error]),
+            p=np.vstack([straight.p, 1 + 0 * straight.p]),
         )
     if chosen is None:
         return None
@@ -107,30 +124,46 @@ def _measure(
         fitted = log_profile(level * relative)
         sensitivity = (1 - np.exp(-fitted)).mean(axis=0)
         error = (changes.error + changes.bias)[:, :n_terms].T * sensitivity
-        parts.append([np.linalg.pinv(terms) @ fitted, error.clip(min=1e-4), changes.p[:, :n_terms].T])
-    return _Measured(*map(np.hstack, zip(*parts, strict=True)))
+        shift = np.linalg.pinv(terms) @ fitted
+        parts.append([shift, error.clip(min=1e-4), changes.p[:, :n_terms].T, log_profile(sums.observed[0])])
+    shift, error, p, profiles = map(np.hstack, zip(*parts, strict=True))
+    return _Measured(shift, error, p, profiles, chosen)
 
 
-def _share(measured: dict[int, _Measured], found: np.ndarray, baseline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each type's shifts, and whether it responds. `found` says so for those that were `measured`.
+def _alone(measured: dict[int, _Measured], found: np.ndarray) -> np.ndarray:
+    """Return measured types x terms x features: each type's own shrunk shifts, or zeros unless it was `found`."""
+    return np.array([list(map(shrink, fit.shift, fit.error)) for fit in measured.values()]) * found[:, None, None]
 
-    The others' responses are averaged with the weights 1 / (D + d)², where d is the squared difference of the gene's
-    baselines and D its mean over genes. A measured type is shrunk to the combination of that average and of the other
-    types' responses which fits it best.
+
+def _borrowed(alone: np.ndarray, tested: np.ndarray, baseline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for every type, an average of the other `tested` types' shifts, and the mean weight of each in it.
+
+    The weights are 1 / (D + d)², where d is the squared difference of the gene's baselines and D its mean over genes.
     """
-    tested = np.array(list(measured))
-    alone = np.array([list(map(shrink, fit.shift, fit.error)) for fit in measured.values()]) * found[:, None, None]
     shifts = np.zeros((len(baseline), *alone.shape[1:]))
-    responds = np.zeros(len(baseline), bool)
+    likeness = np.zeros((len(baseline), len(tested)))
     for k, profile in enumerate(baseline):
         squares = np.square(baseline[tested] - profile)
         weights = (tested != k)[:, None] / np.square(squares + squares.mean(axis=1, keepdims=True) + 1e-9)
         weights /= weights.sum(axis=0).clip(min=1e-30)
         shifts[k] = (weights[:, None] * alone).sum(axis=0)
-        responds[k] = found[tested == k].item() if k in measured else weights.mean(axis=1) @ found > 0.5
-        if k in measured:
-            others = np.concatenate([shifts[k][None], alone[tested != k]])
-            for term, (own, error) in enumerate(zip(measured[k].shift, measured[k].error, strict=True)):
-                expected = np.linalg.lstsq(others[:, term].T, own, rcond=None)[0] @ others[:, term]
-                shifts[k, term] = expected + shrink(own - expected, error)
+        likeness[k] = weights.mean(axis=1)
+    return shifts, likeness
+
+
+def _share(measured: dict[int, _Measured], found: np.ndarray, baseline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each type's shifts, and whether it responds. `found` says so for those that were `measured`.
+
+    A measured type is shrunk to the combination of what it could borrow, and of each other type, that fits it best.
+    """
+    tested = np.array(list(measured))
+    alone = _alone(measured, found)
+    shifts, likeness = _borrowed(alone, tested, baseline)
+    responds = likeness @ found > 0.5
+    responds[tested] = found
+    for k, fit in measured.items():
+        others = np.concatenate([shifts[k][None], alone[tested != k]])
+        for term, (own, error) in enumerate(zip(fit.shift, fit.error, strict=True)):
+            expected = np.linalg.lstsq(others[:, term].T, own, rcond=None)[0] @ others[:, term]
+            shifts[k, term] = expected + shrink(own - expected, error)
     return shifts, responds

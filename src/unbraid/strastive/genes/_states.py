@@ -13,7 +13,7 @@ from unbraid._stats._permutation import ALPHA
 from unbraid.strastive.data._study import ALL
 from unbraid.strastive.genes._comparisons import Comparison, Contrast
 from unbraid.strastive.genes._count_test import Changes
-from unbraid.strastive.genes._positions import state_positions
+from unbraid.strastive.genes._positions import state_positions, thinning_rates
 from unbraid.strastive.genes._sums import CleanCounts, add_rows
 
 MIN_CELLS = 40
@@ -90,10 +90,11 @@ class Landscape:
     def of(cls, counts: CleanCounts, comparison: Comparison) -> Self:
         """Place the cells. The draws are fixed, since the result belongs to the data and not to a model's seed."""
         types = {}
+        rates = thinning_rates(counts, comparison)
         for code, name in enumerate(counts.type_names):
             rows = np.flatnonzero((counts.types == code) & (comparison.units >= 0))
-            if len(rows) >= MIN_CELLS and len(counts.cells.features) > 1:
-                types[name] = rows, state_positions(counts, rows, np.random.default_rng(0))
+            if len(rows) >= MIN_CELLS and counts.cells.n_genes > 1:
+                types[name] = rows, state_positions(counts, rows, rates, np.random.default_rng(0))
         return cls(counts, comparison.units, types)
 
     def states(self, contrast: Contrast) -> States:

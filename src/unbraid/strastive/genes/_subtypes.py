@@ -22,6 +22,7 @@ from unbraid.strastive.genes._sums import CleanCounts
 MIN_DONORS = 3
 """The fewest donors in a subtype."""
 MIN_STABILITY = 0.7
+_LONE_GENES = 2
 _N_RESAMPLES = 20
 _RESAMPLED_SHARE = 0.8
 _GENES_PER_PROGRAMME = 100
@@ -50,7 +51,7 @@ class Subtypes:
     p_value
         The chance of a gap as clear on any of them, if the donors were spread evenly along each.
     stability
-        The mean adjusted Rand index between that division and the one found in four fifths of the donors.
+        The mean adjusted Rand index between that division and its closest match among four fifths of the donors.
     silhouette
         The mean silhouette width of the subtypes, or NaN if there is only one.
     follows
@@ -78,7 +79,8 @@ class Subtypes:
         counts = CleanCounts.of(study)
         known = [c for c in study.labelled("target", "background", "nuisance") if c.name != study.cell_type_key]
         adjusters = np.hstack([study.design(c)[:, : len(c.levels) or 1] for c in known])
-        profiles = Profiles.of(counts, codes, unit_means(adjusters, codes))
+        measured = Profiles.of(counts, codes, unit_means(adjusters, codes))
+        profiles = _without_lone_genes(measured)
         axes = _axes(profiles)
         first = _Division.of(axes)
         stability, repeats = _resample(profiles, axes, first)
@@ -87,7 +89,7 @@ class Subtypes:
         parts = pd.Series(split[chosen]).groupby(codes[chosen]).first().to_numpy()
         donors = pd.DataFrame({"donor": names, "subtype": labels, "split": parts}).join(axes)
         by_cell = pd.Series(np.where(chosen, labels[codes], np.nan), study.donor.index)
-        apart = distances(profiles, names)
+        apart = distances(measured, names)
         return cls(
             donors=donors,
             programmes=_leading_genes(profiles, repeats),
@@ -143,14 +145,12 @@ class _Division(NamedTuple):
     p: float
 
     @classmethod
-    def of(cls, axes: pd.DataFrame, *, test: bool = True) -> Self:
+    def of(cls, axes: pd.DataFrame) -> Self:
         """Test the cut against uniform samples, which of all with one mode part best (Hartigan and Hartigan, 1985)."""
         explained, cuts = _best_cuts(axes.to_numpy())
         best = int(explained.argmax())
-        p = np.nan
-        if test:
-            null = _best_cuts(np.random.default_rng(0).random((len(axes), N_PERMUTATIONS)))[0]
-            p = min(axes.shape[1] * p_value(np.append(explained[best], null)), 1)
+        null = _best_cuts(np.random.default_rng(0).random((len(axes), N_PERMUTATIONS)))[0]
+        p = min(axes.shape[1] * p_value(np.append(explained[best], null)), 1)
         return cls(str(axes.columns[best]), axes.to_numpy()[:, best] > cuts[best], p)
 
 
@@ -162,6 +162,25 @@ def _best_cuts(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     below = unit_length(ordered - ordered.mean(axis=0)).cumsum(axis=0)[sizes - 1]
     explained = np.square(below) * (n / sizes / (n - sizes))[:, None]
     return explained.max(axis=0), ordered[sizes[explained.argmax(axis=0)] - 1, np.arange(ordered.shape[1])]
+
+
+def _agreement(upper: np.ndarray, axes: pd.DataFrame) -> float:
+    """Return the adjusted Rand index between a division and the best cut of the axis that is most like it."""
+    sides = axes.to_numpy() > _best_cuts(axes.to_numpy())[1]
+    return max(adjusted_rand_score(upper, side) for side in sides.T)
+
+
+def _without_lone_genes(profiles: Profiles) -> Profiles:
+    """Leave out genes that divide the donors by themselves, as a common genotype does with RPS26 or GSTM1.
+
+    A division rests on them if no axis shows it once its two leading genes are gone.
+    """
+    while (division := _Division.of(_axes(profiles))).p <= ALPHA and profiles.columns["gene"].nunique() > _LONE_GENES:
+        rest = profiles.without_leading_genes(division.upper, _LONE_GENES)
+        if _agreement(division.upper, _axes(rest)) >= MIN_STABILITY:
+            break
+        profiles = rest
+    return profiles
 
 
 def _resample(profiles: Profiles, axes: pd.DataFrame, division: _Division) -> tuple[float, np.ndarray]:
@@ -176,7 +195,7 @@ def _resample(profiles: Profiles, axes: pd.DataFrame, division: _Division) -> tu
     for _ in range(_N_RESAMPLES):
         rows = rng.permutation(len(axes))[:size]
         again = _axes(profiles.take(rows))
-        agreements.append(adjusted_rand_score(division.upper[rows], _Division.of(again, test=False).upper))
+        agreements.append(_agreement(division.upper[rows], again))
         before = unit_length((axes.iloc[rows] - axes.iloc[rows].mean()).to_numpy())
         correlations.append(np.abs(before.T @ unit_length(again.filter(like="programme").to_numpy())).max(axis=1))
     return float(np.mean(agreements)) * (size < len(axes)), np.mean(correlations, axis=0)
@@ -189,10 +208,11 @@ def _divide(profiles: Profiles, n_subtypes: int | None) -> np.ndarray:
         candidates = []
         for label in np.flatnonzero(np.bincount(labels) >= 2 * MIN_DONORS):
             (rows,) = np.nonzero(labels == label)
-            axes = _axes(profiles.take(rows))
+            own = _without_lone_genes(profiles.take(rows))
+            axes = _axes(own)
             division = _Division.of(axes)
             significant = division.p <= ALPHA / (labels.max() + 1)
-            if n_subtypes or (significant and _resample(profiles.take(rows), axes, division)[0] >= MIN_STABILITY):
+            if n_subtypes or (significant and _resample(own, axes, division)[0] >= MIN_STABILITY):
                 candidates.append((division.p, rows[division.upper]))
         candidates = [candidate for candidate in candidates if len(candidate[1])]
         if not candidates:

@@ -36,11 +36,18 @@ class CleanCounts:
         self.ambient = Ambient.estimate(sums[:, :, : cells.n_genes])
 
     @classmethod
-    def of(cls, study: Study, rows: np.ndarray | None = None, *, every_gene: bool = False) -> Self:
-        """Clean a study's cells, or some `rows`, in the model's genes or in all."""
+    def of(
+        cls,
+        study: Study,
+        rows: np.ndarray | None = None,
+        *,
+        every_gene: bool = False,
+        samples: np.ndarray | None = None,
+    ) -> Self:
+        """Clean a study's cells, or some `rows`, in the model's genes or in all. `samples` replaces the study's."""
         cells = study.cells.with_every_gene if every_gene else study.cells
         rows = np.flatnonzero(study.kept) if rows is None else rows
-        return cls(cells, study.cell_type.to_numpy(), study.samples(), rows)
+        return cls(cells, study.cell_type.to_numpy(), study.samples() if samples is None else samples, rows)
 
     def own_share(self, rows: np.ndarray, counts: sparse.csr_matrix) -> np.ndarray:
         """Return the chance of being the cell's own, for each stored value in the `counts` of `rows`."""

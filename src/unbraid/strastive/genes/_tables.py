@@ -26,7 +26,7 @@ from unbraid.strastive.genes._sums import CleanCounts
 
 def expression_table(study: Study, asked: list[Comparison], between: Sequence[str] | None = None) -> pd.DataFrame:
     """Test every gene of the data."""
-    counts = CleanCounts.of(study, every_gene=True)
+    counts = CleanCounts.of(study, every_gene=True, samples=asked[0].samples)  # Several are all of the targets.
     if between is not None:
         if isinstance(between, str) or len(set(between)) != 2 or len(between) != 2:
             raise InputError(f"`between` takes two different cell types, not {between!r}.")
@@ -49,7 +49,8 @@ def _with_causes(
     called = table["q"] < ALPHA
     if between is not None or not called.any():
         return table
-    landscape = Landscape.of(counts if counts.cells is study.cells else CleanCounts.of(study), comparison)
+    modelled = counts if counts.cells is study.cells else CleanCounts.of(study, samples=counts.samples)
+    landscape = Landscape.of(modelled, comparison)
     for contrast in comparison.contrasts:
         rows = called & (table["contrast"] == contrast.name)
         if rows.any():
@@ -68,11 +69,9 @@ def abundance_table(study: Study, asked: list[Comparison]) -> pd.DataFrame:
 
 def states_result(study: Study, comparison: Comparison) -> States:
     """Test the states within each type. Several classes are taken together, against the control."""
-    contrast, *others = comparison.contrasts
-    if others:
-        tested = np.fmax.reduce([each.tested for each in comparison.contrasts])
-        contrast = replace(contrast, name=f"the other classes vs {contrast.name.rpartition(' vs ')[2]}", tested=tested)
-    states = Landscape.of(CleanCounts.of(study), comparison).states(contrast)
+    comparison = comparison.pooled(study)
+    landscape = Landscape.of(CleanCounts.of(study, samples=comparison.samples), comparison)
+    states = landscape.states(comparison.contrasts[0])
     return replace(states, genes=with_symbols(states.genes, study.cells.features))
 
 
