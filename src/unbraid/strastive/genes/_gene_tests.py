@@ -16,7 +16,7 @@ from unbraid.strastive.genes._count_test import Changes
 from unbraid.strastive.genes._sums import MIN_COUNTS, CleanCounts, expected_counts
 
 KEYS = ["contrast", "cell_type", "gene"]
-_NUMBERS = ["log2fc", "lower", "upper", "p", "q", "bend", "expression", "log2fc_ambient"]
+_NUMBERS = ["log2fc", "lower", "upper", "p", "q", "bend", "expression", "weight", "log2fc_ambient"]
 COLUMNS = [*KEYS, *_NUMBERS, "cause"]
 Results = Iterator[tuple[Contrast, str, pd.DataFrame]]
 
@@ -63,6 +63,7 @@ def gene_effects(
 
     With `between`, the test is of whether the first of two types changes more than the second.
     `cause` is `expression` for a called gene, and `ambient` for one that only ambient RNA would have got called.
+    `weight` is the gene's in the FDR.
     """
     features = counts.cells.features
     versions = counts.sums_with_raw(comparison.units)
@@ -104,6 +105,24 @@ def _call(table: pd.DataFrame) -> pd.DataFrame:
     cause[(raw_q < ALPHA) & mostly_ambient] = "ambient"
     cause[q < ALPHA] = "expression"
     return table.assign(q=q, cause=pd.Series(cause, table.index, dtype=object))
+
+
+def beside_states(table: pd.DataFrame) -> pd.DataFrame:
+    """Put one contrast's calls down to `states` where `log2fc_states` accounts for them, and call the others anew.
+
+    It does if it is over half of the change. States are told apart imperfectly, so their part is underestimated: over
+    a quarter will do, if the rest would not be called. The FDR is then controlled among the remaining calls, since
+    every hundred genes of a shift between states would otherwise bring five false ones with them.
+    """
+    part = (table["log2fc_states"] / table["log2fc"]).fillna(0).to_numpy()
+    p = table["p"].to_numpy()
+    of_rest = 2 * stats.norm.sf(stats.norm.isf(p.clip(min=1e-300) / 2) * (1 - part))
+    q = _weighted_fdr(np.select([part > 0.5, part > 0.25], [1, of_rest], p), table["weight"].to_numpy())
+    by_states = (part > 0.25) & (q >= ALPHA)
+    cause = table["cause"].to_numpy(object, copy=True)
+    cause[(cause == "expression") & (q >= ALPHA)] = None
+    cause[by_states] = "states"
+    return table.assign(q=np.where(by_states, table["q"], q), cause=pd.Series(cause, table.index, dtype=object))
 
 
 def _weighted_fdr(p: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from unbraid._runtime._checks import InputError
 from unbraid._stats._effects import effect_table
@@ -19,7 +18,7 @@ from unbraid.strastive.data._units import unit_labels, unit_means
 from unbraid.strastive.genes._abundance import abundance_effects
 from unbraid.strastive.genes._attribution import attribute
 from unbraid.strastive.genes._comparisons import Comparison, Contrast
-from unbraid.strastive.genes._gene_tests import KEYS, gene_effects, no_effects
+from unbraid.strastive.genes._gene_tests import KEYS, beside_states, gene_effects, no_effects
 from unbraid.strastive.genes._states import Landscape, States
 from unbraid.strastive.genes._sums import CleanCounts
 
@@ -39,27 +38,19 @@ def expression_table(study: Study, asked: list[Comparison], between: Sequence[st
 def _with_causes(
     study: Study, counts: CleanCounts, comparison: Comparison, between: Sequence[str] | None = None
 ) -> pd.DataFrame:
-    """Test the genes, and put a call down to `states` if the shift between them accounts for it.
-
-    It does if it gives more than half of the change. States are told apart imperfectly, so their part is
-    underestimated: more than a quarter will do, if the rest would not be called.
-    """
+    """Test the genes, and work out how much of each call the shift between states gives."""
     table = gene_effects(counts, comparison, by_type=study.cell_type_key is not None, between=between)
     table.insert(len(table.columns) - 1, "log2fc_states", np.nan)
     called = table["q"] < ALPHA
-    if between is not None or not called.any():
-        return table
-    modelled = counts if counts.cells is study.cells else CleanCounts.of(study, samples=counts.samples)
-    landscape = Landscape.of(modelled, comparison)
-    for contrast in comparison.contrasts:
-        rows = called & (table["contrast"] == contrast.name)
-        if rows.any():
-            table.loc[rows, "log2fc_states"] = landscape.expected_changes(contrast, table[rows], counts)
-    part = table["log2fc_states"] / table["log2fc"]
-    z = stats.norm.isf(table["p"].clip(lower=1e-300) / 2)
-    rest_is_called = z * (1 - part) >= z[called].min()
-    table.loc[(part > 0.5) | ((part > 0.25) & ~rest_is_called), "cause"] = "states"
-    return table
+    if between is None and called.any():
+        modelled = counts if counts.cells is study.cells else CleanCounts.of(study, samples=counts.samples)
+        landscape = Landscape.of(modelled, comparison)
+        for contrast in comparison.contrasts:
+            own = table["contrast"] == contrast.name
+            if (rows := own & called).any():
+                table.loc[rows, "log2fc_states"] = landscape.expected_changes(contrast, table[rows], counts)
+                table.loc[own] = beside_states(table[own])
+    return table.drop(columns="weight")
 
 
 def abundance_table(study: Study, asked: list[Comparison]) -> pd.DataFrame:
@@ -117,7 +108,7 @@ def ranked_genes(inference: Inference, study: Study, bending: list[str], *, max_
         bends = target.name in bending
         table = attribute(inference, study, target, bends=bends, max_cells=max_cells, seed=seed)
         if counts is None or target.kind == "graph":
-            table = table.merge(no_effects(), how="outer", on=KEYS)
+            table = table.merge(no_effects().drop(columns="weight"), how="outer", on=KEYS)
         else:
             every_gene = pd.MultiIndex.from_product([list(target.contrasts()), [ALL], features.index], names=KEYS)
             table = table.merge(every_gene.to_frame(index=False), how="outer", on=KEYS)
