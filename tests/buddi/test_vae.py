@@ -187,6 +187,10 @@ def test_the_command_refuses_what_the_vae_would_ignore(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([*command, "--decoder", "dense", "--adjust", "dose"])
     assert "cannot use `--adjust`" in f"{stop.value} {capsys.readouterr().err}"
+    without_sheet = [*command[:3], *command[5:]]
+    with pytest.raises(SystemExit) as stop:
+        main([*without_sheet, "--decoder", "dense", "--reference-condition"])
+    assert "cannot score them" in f"{stop.value} {capsys.readouterr().err}"
 
 
 def test_a_model_without_its_data_has_a_report(dense, bulk, tmp_path):

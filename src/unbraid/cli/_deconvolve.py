@@ -165,6 +165,11 @@ def deconvolve(
         data = ub.io.read_bulk(bulk, samples, unit=unit, strand=strand, decimal=decimal)
         if gene_table is not None:
             data = ub.pp.rename_genes(data, ub.io.read_gene_table(gene_table))
+        if decoder == "dense" and reference_condition and condition not in data.obs:
+            raise ub.InputError(
+                f"The samples have no column {condition!r}, and `--decoder dense` cannot score them for the response "
+                "of the reference's patients. Leave `--decoder` out."
+            )
         named = condition and not reference_condition
         if samples is None and data.obs.columns.empty and (named or subject or adjust or outcome):
             raise ub.InputError(

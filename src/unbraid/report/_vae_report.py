@@ -74,7 +74,7 @@ def _labelled_rows(model: BuDDI, fitted: AnnData) -> AnnData:
     data = fitted if model.adata is None else model.adata
     obs = data.obs.reindex(columns=[setup["subject_key"], setup["sample_key"], setup["condition_key"]])
     subject, donor, condition = (as_labels(column) for _, column in obs.items())
-    sources = pd.DataFrame({"sample": subject.where(subject.notna(), donor), "perturbation": condition})
+    sources = pd.DataFrame({"sample": subject.where(subject.notna(), donor), "perturbation": condition.astype(object)})
     obsm = {name: codes for name, codes in fitted.obsm.items() if name.startswith("X_")}
     if model.adata is not None:
         is_unlabelled_mixture = (data.obs[_keys.KIND] != _keys.BULK) & condition.isna()
