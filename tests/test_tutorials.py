@@ -190,6 +190,8 @@ def test_spatial(run, tmp_path):
 def test_disease(run, tmp_path):
     cells = ub.simulate.atlas(**ATLAS | {"n_donors": 16, "cells_per_donor": 25})
     cells.obs["condition"] = np.where(cells.obs["age"] > 50, "stim", "ctrl")
+    names = {"monocyte": "CD14+ Monocytes", "T": "CD4 T cells"}
+    cells.obs["cell_type"] = cells.obs["cell_type"].cat.rename_categories(names)
     cells.write_h5ad(tmp_path / "kang-ifnb.h5ad")
     write_sets(cells.var["age_effect"], tmp_path / "h.all.v2022.1.Hs.symbols.gmt")
     found = run("disease")
