@@ -72,7 +72,9 @@ def fit_response(study: Study, counts: CleanCounts, target: Covariate, train: np
         called = {k: (fit.p <= limit).sum(axis=1) for k, fit in measured.items()}
         found = np.array([called[k].sum() >= _MIN_GENES for k in measured])
         bends |= any(number[1:].sum() >= _MIN_GENES for number in called.values())
-        borrowed = _borrowed(_alone(measured, found), np.array(list(measured)), baseline)[0]
+        # Only the surest genes are followed. The others' shifts hold chance differences, which a donor's types share.
+        surest = np.array([fit.shift * (fit.p <= limit) for fit in measured.values()]) * found[:, None, None]
+        borrowed = _borrowed(surest, np.array(list(measured)), baseline)[0]
         found |= [fit.follows(borrowed[k, 0]) < ALPHA / len(measured) for k, fit in measured.items()]
         shifts[:, columns], responding = _share(measured, found, baseline)
         responds |= responding
@@ -130,11 +132,6 @@ def _measure(
     return _Measured(shift, error, p, profiles, chosen)
 
 
-def _alone(measured: dict[int, _Measured], found: np.ndarray) -> np.ndarray:
-    """Return measured types x terms x features: each type's own shrunk shifts, or zeros unless it was `found`."""
-    return np.array([list(map(shrink, fit.shift, fit.error)) for fit in measured.values()]) * found[:, None, None]
-
-
 def _borrowed(alone: np.ndarray, tested: np.ndarray, baseline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return, for every type, an average of the other `tested` types' shifts, and the mean weight of each in it.
 
@@ -157,7 +154,7 @@ def _share(measured: dict[int, _Measured], found: np.ndarray, baseline: np.ndarr
     A measured type is shrunk to the combination of what it could borrow, and of each other type, that fits it best.
     """
     tested = np.array(list(measured))
-    alone = _alone(measured, found)
+    alone = np.array([list(map(shrink, fit.shift, fit.error)) for fit in measured.values()]) * found[:, None, None]
     shifts, likeness = _borrowed(alone, tested, baseline)
     responds = likeness @ found > 0.5
     responds[tested] = found
