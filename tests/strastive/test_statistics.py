@@ -6,7 +6,7 @@ from scipy import sparse
 
 from unbraid._stats._permutation import Relabellings
 from unbraid.strastive import Covariate
-from unbraid.strastive._independence import dependence, paper_hsic, whiten
+from unbraid.strastive._independence import WHITENING_FLOOR, dependence, paper_hsic
 from unbraid.strastive.data._loader import balancing_weights
 from unbraid.strastive.evaluation._probes import edge_test
 from unbraid.strastive.evaluation._signal import HeldOut
@@ -31,6 +31,11 @@ def test_normalised_hsic_is_the_unbiased_estimator():
         k, m, n = k * (1 - torch.eye(12)), m * (1 - torch.eye(12)), 12
         return (k @ m).trace() + k.sum() * m.sum() / (n - 1) / (n - 2) - 2 * (k @ m).sum() / (n - 2)
 
+    def whiten(x):
+        covariance = x.T.cov()
+        factor = torch.linalg.cholesky(covariance + WHITENING_FLOOR * covariance.trace() * torch.eye(3))
+        return x @ factor.inverse().T
+
     torch.manual_seed(0)
     points = [torch.randn(12, width, dtype=torch.float64, requires_grad=True) for width in (3, 5)]
     label = torch.randn(12, 2, dtype=torch.float64)
@@ -40,6 +45,13 @@ def test_normalised_hsic_is_the_unbiased_estimator():
     values = dependence(*points, [label])[[0, 1], [1, 2]]
     results = [(result, torch.autograd.grad(result.sum(), points)) for result in (values, torch.stack(expected))]
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-7)
+
+
+def test_the_gradient_of_dependence_is_that_of_its_value():
+    torch.manual_seed(0)
+    points = [torch.randn(12, width, dtype=torch.float64, requires_grad=True) for width in (3, 5)]
+    labels = [torch.randn(12, width, dtype=torch.float64) for width in (1, 2)]
+    assert torch.autograd.gradcheck(lambda *spaces: dependence(*spaces, labels), points)
 
 
 def test_cells_of_one_bag_are_no_dependence():
