@@ -15,6 +15,7 @@ import pandas as pd
 from scipy import linalg, stats
 from statsmodels.regression.linear_model import OLS
 
+from unbraid._stats import _design
 from unbraid.buddi.mixture._constants import LEVEL, MISMATCH
 
 _OUTLIER = 3
@@ -58,7 +59,7 @@ class UnknownCells(NamedTuple):
         odds = np.outer(resemblance, self.odds)
         expected = np.mean(odds / (1 + odds), axis=1)
         prior_variance = expected * (1 - expected) / 3
-        left = _apart_from(self.design, residuals)
+        left = _design.residuals(residuals.T, self.design, np.zeros(len(self.design))).T
         error = (left**2).sum(axis=1) / max(len(self.odds) - self.design.shape[1], 1) * (self.solver @ self.solver)
         fraction = expected + (residuals @ self.solver - expected) * prior_variance / (prior_variance + error)
         fraction = fraction.clip((1 - _LARGEST_FRACTION) * expected, _LARGEST_FRACTION)
@@ -82,7 +83,7 @@ def find_unknown(
     spread = max(stats.median_abs_deviation(excess, scale="normal"), MISMATCH)
     is_outlier = excess - np.median(excess) > _OUTLIER * spread
     candidates = np.flatnonzero(is_outlier & genes["faint"] & ~is_marker)
-    within = _apart_from(design, centred[candidates])
+    within = _design.residuals(centred[candidates].T, design, np.zeros(len(design))).T
 
     for number, own in enumerate(islice(_gene_sets(within, candidates), _MOST_SETS), 1):
         amount = np.exp(np.median(centred[own], axis=0))
@@ -95,10 +96,6 @@ def find_unknown(
             known = max(np.mean((dilution - added)[controls]), (1 - _LARGEST_FRACTION) * dilution.mean())
             terms = np.column_stack([np.log(added / known), design])
             yield UnknownCells(added / known, np.linalg.pinv(terms)[0], terms, genes["share"].iloc[own].sum() / size)
-
-
-def _apart_from(design: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return rows - rows @ np.linalg.pinv(design).T @ design.T
 
 
 def _gene_sets(residuals: np.ndarray, candidates: np.ndarray) -> Iterator[np.ndarray]:
