@@ -80,9 +80,7 @@ class Subtypes:
         known = [c for c in study.labelled("target", "background", "nuisance") if c.name != study.cell_type_key]
         adjusters = np.hstack([study.design(c)[:, : len(c.levels) or 1] for c in known])
         measured = Profiles.of(counts, codes, unit_means(adjusters, codes))
-        profiles = _without_lone_genes(measured)
-        axes = _axes(profiles)
-        first = _Division.of(axes)
+        profiles, axes, first = _search(measured)
         stability, repeats = _resample(profiles, axes, first)
         labels = _divide(profiles, n_subtypes)
 
@@ -170,17 +168,21 @@ def _agreement(upper: np.ndarray, axes: pd.DataFrame) -> float:
     return max(adjusted_rand_score(upper, side) for side in sides.T)
 
 
-def _without_lone_genes(profiles: Profiles) -> Profiles:
-    """Leave out genes that divide the donors by themselves, as a common genotype does with RPS26 or GSTM1.
+def _search(profiles: Profiles) -> tuple[Profiles, pd.DataFrame, _Division]:
+    """Find the clearest division. Returns the profiles that were searched, their axes, and that division.
 
+    Genes that divide the donors by themselves, as a common genotype does with RPS26 or GSTM1, are left out.
     A division rests on them if no axis shows it once its two leading genes are gone.
     """
-    while (division := _Division.of(_axes(profiles))).p <= ALPHA and profiles.columns["gene"].nunique() > _LONE_GENES:
+    axes = _axes(profiles)
+    while (division := _Division.of(axes)).p <= ALPHA and profiles.columns["gene"].nunique() > _LONE_GENES:
         rest = profiles.without_leading_genes(division.upper, _LONE_GENES)
-        if _agreement(division.upper, _axes(rest)) >= MIN_STABILITY:
+        axes_of_rest = _axes(rest)
+        if _agreement(division.upper, axes_of_rest) >= MIN_STABILITY:
             break
         profiles = rest
-    return profiles
+        axes = axes_of_rest
+    return profiles, axes, division
 
 
 def _resample(profiles: Profiles, axes: pd.DataFrame, division: _Division) -> tuple[float, np.ndarray]:
@@ -208,9 +210,7 @@ def _divide(profiles: Profiles, n_subtypes: int | None) -> np.ndarray:
         candidates = []
         for label in np.flatnonzero(np.bincount(labels) >= 2 * MIN_DONORS):
             (rows,) = np.nonzero(labels == label)
-            own = _without_lone_genes(profiles.take(rows))
-            axes = _axes(own)
-            division = _Division.of(axes)
+            own, axes, division = _search(profiles.take(rows))
             significant = division.p <= ALPHA / (labels.max() + 1)
             if n_subtypes or (significant and _resample(own, axes, division)[0] >= MIN_STABILITY):
                 candidates.append((division.p, rows[division.upper]))
